@@ -1,0 +1,1 @@
+"""The parts of the graph, and the libraries that they share."""

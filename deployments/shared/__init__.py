@@ -1,0 +1,1 @@
+"""Types and logic that every deployment may use."""

@@ -1,0 +1,24 @@
+"""Finds a model by the name that a caller gave."""
+
+from collections.abc import Iterator, Sequence
+
+from deployments.shared.cards import ModelCard
+from deployments.shared.errors import ModelNotFound, quoted
+
+
+class Catalog:
+    def __init__(self, cards: Sequence[ModelCard]) -> None:
+        self._cards = cards
+        self._by_name = {name: card for card in cards for name in (card.name, *card.aliases)}
+        self.default = cards[0]
+
+    def __iter__(self) -> Iterator[ModelCard]:
+        return iter(self._cards)
+
+    def find(self, name: str, version: str | None = None) -> ModelCard:
+        card = self._by_name.get(name)
+        if card is None:
+            raise ModelNotFound(f"Model {quoted(name)} not found; the models are {', '.join(self._by_name)}")
+        if version and version != (card.version or "1"):
+            raise ModelNotFound(f"Model {quoted(name)} with version {quoted(version)} not found")
+        return card
