@@ -1,0 +1,1 @@
+"""The deployment that owns one model."""

@@ -1,0 +1,66 @@
+"""Moves a transformers model's weights into the device's kernels, leaving the model able to run on them."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.pytorch_utils import Conv1D
+
+from deployments.model.engine.kernels.reference import Head, Kernels, Linear
+from deployments.model.engine.stack import Norm
+
+
+class _Projection(nn.Module):
+    """Takes an adopted linear's place, so that `generate` needs no second copy of the weights."""
+
+    weight = None  # T5 looks at it
+
+    def __init__(self, project: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.forward = project
+
+
+class Adopter:
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+
+    def linear(self, parent: nn.Module, *names: str) -> Linear:
+        """The named linears of `parent` as one, with their outputs side by side."""
+        weights, biases = zip(*(_parameters(getattr(parent, name)) for name in names), strict=True)
+        weight = torch.cat(weights) if len(names) > 1 else weights[0]
+        linear = self.kernels.linear(weight, None if biases[0] is None else torch.cat(biases))
+        start = 0
+        for name, part in zip(names, weights, strict=True):
+            setattr(parent, name, _Projection(partial(linear.columns, part=slice(start, start + len(part)))))
+            start += len(part)
+        return linear
+
+    def head(self, model: nn.Module, bias: Tensor | None = None) -> Head:
+        """`bias` is one that the model adds after its `lm_head`."""
+        head = self.kernels.head(model.lm_head.weight.data, bias)
+        # The model would add the bias a second time.
+        model.lm_head = _Projection(head.linear)
+        if bias is not None:
+            model.final_logits_bias = torch.zeros_like(bias)
+        return head
+
+    def norm(self, module: nn.Module) -> Norm:
+        weight = module.weight.data
+        if isinstance(module, nn.LayerNorm):
+            return partial(
+                F.layer_norm,
+                normalized_shape=weight.shape,
+                weight=weight,
+                bias=module.bias.data,
+                eps=module.eps,
+            )
+        return partial(self.kernels.rms_norm, weight=weight, eps=module.variance_epsilon)
+
+
+def _parameters(module: nn.Module) -> tuple[Tensor, Tensor | None]:
+    weight = module.weight.data
+    return weight.T if isinstance(
+        module, Conv1D
+    ) else weight, None if module.bias is None else module.bias.data

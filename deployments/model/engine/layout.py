@@ -1,0 +1,111 @@
+"""Where a step's packed tokens lie, and which keys each of them attends to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from deployments.model.engine.blocks import BLOCK_SIZE, blocks_for
+
+
+class Span(NamedTuple):
+    """One sequence's queries in a step. They stand at the last positions of its `num_keys` keys."""
+
+    num_queries: int
+    num_keys: int
+    blocks: Sequence[int]
+
+    def slots(self) -> NDArray[np.int64]:
+        """The cache slot of each key."""
+        starts = np.asarray(self.blocks[: blocks_for(self.num_keys)], np.int64) * BLOCK_SIZE
+        return (starts[:, None] + np.arange(BLOCK_SIZE)).ravel()[: self.num_keys]
+
+
+class Prefill(NamedTuple):
+    """The arguments of attention for a span with several queries."""
+
+    queries: slice
+    slots: Tensor
+    mask: Tensor | None  # added to the scores: [1, heads or 1, queries, keys]
+    is_causal: bool
+
+
+@dataclass
+class Layout:
+    """Serves every layer of a step. Spans of one query must come first."""
+
+    spans: Sequence[Span]
+    causal: bool
+    device: torch.device
+    dtype: torch.dtype
+    # T5's bias for each distance from query to key, clamped: [heads, 2 * max_distance + 1].
+    distance_bias: Tensor | None = None
+
+    @cached_property
+    def num_decodes(self) -> int:
+        return sum(span.num_queries == 1 for span in self.spans)
+
+    @cached_property
+    def lengths(self) -> NDArray[np.int32]:
+        return np.array([span.num_keys for span in self.spans[: self.num_decodes]], np.int32)
+
+    @cached_property
+    def block_table(self) -> NDArray[np.int32]:
+        """[decodes, blocks]. What lies past a row's length belongs to others and must not be read."""
+        table = np.zeros((self.num_decodes, blocks_for(int(self.lengths.max()))), np.int32)
+        for row, span in zip(table, self.spans, strict=False):
+            used = blocks_for(span.num_keys)
+            row[:used] = span.blocks[:used]
+        return table
+
+    @cached_property
+    def new_slots(self) -> Tensor:
+        """The cache slot of each packed token."""
+        slots = [
+            span.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+            for span in self.spans
+            for position in range(span.num_keys - span.num_queries, span.num_keys)
+        ]
+        return torch.from_numpy(np.array(slots, np.int64)).to(self.device)
+
+    @cached_property
+    def padded_decodes(self) -> tuple[Tensor, Tensor]:
+        """Slots [decodes, keys] and their additive mask [decodes, heads or 1, 1, keys]."""
+        last = torch.from_numpy(self.lengths).to(self.device)[:, None] - 1
+        positions = torch.arange(int(self.lengths.max()), device=self.device)
+        # Padding repeats the row's own last key: a mask would not hide a stranger's NaN.
+        own = torch.minimum(positions, last)
+        table = torch.from_numpy(self.block_table).to(self.device)
+        slots = table.gather(1, own // BLOCK_SIZE) * BLOCK_SIZE + own % BLOCK_SIZE
+        return slots, self._mask(positions - last, causal=True).transpose(0, 1)[:, :, None]
+
+    @cached_property
+    def prefills(self) -> list[Prefill]:
+        prefills = []
+        start = self.num_decodes
+        for span in self.spans[start:]:
+            mask = None
+            # SDPA's own causal mask is right only for a square.
+            if self.distance_bias is not None or (self.causal and span.num_queries < span.num_keys):
+                keys = torch.arange(span.num_keys, device=self.device)
+                mask = self._mask(keys - keys[-span.num_queries :, None], self.causal)[None]
+            slots = torch.from_numpy(span.slots()).to(self.device)
+            prefills.append(
+                Prefill(slice(start, start + span.num_queries), slots, mask, self.causal and mask is None)
+            )
+            start += span.num_queries
+        return prefills
+
+    def _mask(self, distances: Tensor, causal: bool) -> Tensor:
+        """[heads or 1, *distances.shape], from key position minus query position."""
+        if self.distance_bias is None:
+            mask = torch.zeros((1, *distances.shape), dtype=self.dtype, device=self.device)
+        else:
+            reach = self.distance_bias.shape[1] // 2
+            mask = self.distance_bias[:, distances.clamp(-reach, reach) + reach].to(self.dtype)
+        return mask.masked_fill_(distances > 0, -torch.inf) if causal else mask
