@@ -1,0 +1,1 @@
+"""The deployment that takes live calls."""

@@ -1,0 +1,1 @@
+"""Wire protocols: each parses into typed requests and renders typed results."""

@@ -1,0 +1,71 @@
+"""`/v1/completions`."""
+
+from itertools import accumulate
+
+from deployments.protocols.call import Json
+from deployments.protocols.openai.common import ChoicesCall
+from deployments.protocols.pipelines import flag
+from deployments.shared import options
+from deployments.shared.catalog import Catalog
+from deployments.shared.errors import InvalidRequest
+from deployments.shared.messages import Completion, Generated, Prompt, Token
+
+
+class CompletionCall(ChoicesCall):
+    id_prefix = "cmpl"
+    reply_object = chunk_object = "text_completion"
+
+    def __init__(self, given: Json, catalog: Catalog) -> None:
+        super().__init__(given, catalog)
+        prompts = _prompts(given.pop("prompt", None))
+        self._echo = flag(given.pop("echo", None), "echo")
+        options.require_neutral("suffix", given.pop("suffix", None), "")
+        options.require_neutral("best_of", given.pop("best_of", None), given.get("n") or 1)
+        reported = options.validate({"logprobs": given.pop("logprobs", None)})
+        self._logprobs = bool(reported)
+        # Only the model can turn a prompt of ids back into text.
+        if self._echo and (self._logprobs or isinstance(prompts[0], list)):
+            reported["prompt_logprobs"] = True
+        self._ask(prompts, given, reported, max_tokens=16)
+        self._offsets: dict[int, int] = {}
+
+    def _choice(self, completion: Completion, result: Generated) -> Json:
+        prompt = self.request.prompts[completion.index // result.generation.options.num_return_sequences]
+        if not isinstance(prompt, str):
+            prompt = "".join(token.text for token in completion.prompt_tokens)
+        echoed = prompt if self._echo and completion.index not in self._offsets else ""
+        tokens = completion.prompt_tokens + completion.tokens
+        start = self._offsets.get(completion.index, 0 if self._echo else len(prompt))
+        *offsets, self._offsets[completion.index] = accumulate(
+            (len(token.text) for token in tokens), initial=start
+        )
+        logprobs = {
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": list(map(_top_logprobs, tokens)),
+            "text_offset": offsets,
+        }
+        return {"text": echoed + completion.text, "logprobs": logprobs if self._logprobs else None}
+
+
+def _top_logprobs(token: Token) -> dict[str, float | None] | None:
+    if token.logprob is None:
+        return None
+    top: dict[str, float | None] = {}
+    for candidate in (*token.alternatives, token):
+        top.setdefault(candidate.text, candidate.logprob)
+    return top
+
+
+def _prompts(value: object) -> list[Prompt]:
+    def is_ids(item: object) -> bool:
+        return isinstance(item, list) and set(map(type, item)) == {int}
+
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, list) and value:
+        if is_ids(value):
+            return [value]
+        if all(map(is_ids, value)) or all(isinstance(item, str) for item in value):
+            return value
+    raise InvalidRequest("'prompt' must be a string or a list of token ids, or a list of either")

@@ -1,0 +1,1 @@
+"""The deployment that turns text into token ids."""
