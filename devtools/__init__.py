@@ -1,0 +1,1 @@
+"""Starts real servers on loopback, for developers, tests and benchmarks."""

@@ -1,0 +1,1 @@
+"""Composes the deployments into one Serve application."""

@@ -1,0 +1,32 @@
+"""Each deployment's default autoscaling, and the operator's changes to it."""
+
+from typing import Any
+
+from pydantic import ValidationError
+from ray.serve.config import AutoscalingConfig
+
+from deployments.shared.errors import ConfigError, describe
+
+_COMMON = {"min_replicas": 1, "upscale_delay_s": 10, "downscale_delay_s": 300, "look_back_period_s": 15}
+# A front-end replica is one Python process, which is busy at a few hundred open requests.
+FRONT_END = {"max_replicas": 8, "target_ongoing_requests": 512}
+TOKENIZER = {"max_replicas": 8, "target_ongoing_requests": 16}
+MODEL = {"target_ongoing_requests": 64}
+KAFKA = {
+    "max_replicas": 8,
+    "target_ongoing_requests": 2000,
+    "upscale_delay_s": 30,
+    "policy": {"policy_function": "deployments.kafka.scaling:follow_lag"},
+}
+
+
+def autoscaling(what: str, defaults: dict[str, Any], given: dict[str, Any]) -> AutoscalingConfig:
+    if unknown := given.keys() - AutoscalingConfig.model_fields.keys():
+        raise ConfigError(f"Bad settings: autoscaling of {what}: unknown key '{min(unknown)}'")
+    values = _COMMON | defaults | given
+    if "max_replicas" not in given and isinstance(values["min_replicas"], int):
+        values["max_replicas"] = max(values.get("max_replicas", 1), values["min_replicas"])
+    try:
+        return AutoscalingConfig(**values)
+    except ValidationError as error:
+        raise ConfigError(f"Bad settings: autoscaling of {what}: {describe(error)}") from None
