@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import os
 import shutil
 import subprocess
 import sys
@@ -11,10 +10,10 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
+from devtools.paths import CACHE
 from devtools.processes import free_port, is_listening, wait_until
 
 _POM = Path(__file__).with_name("pom.xml")
-CACHE = Path(os.getenv("XDG_CACHE_HOME", Path.home() / ".cache")) / "headrace"
 
 
 class BrokerUnavailable(Exception):
@@ -87,7 +86,8 @@ class Broker:
             "--config",
             str(self._config),
         ]
-        subprocess.run([*self._java, *storage], check=True, capture_output=True)
+        if (result := subprocess.run([*self._java, *storage], capture_output=True, text=True)).returncode:
+            raise BrokerUnavailable(f"Kafka could not format its folder:\n{result.stderr[-2000:]}")
 
     def start(self) -> None:
         with self.log.open("ab") as log:

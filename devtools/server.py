@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,10 +14,8 @@ import httpx
 import psutil
 import yaml
 
+from devtools.paths import BIN, ROOT
 from devtools.processes import family, free_port, kill, wait_until
-
-ROOT = Path(__file__).parent.parent
-BIN = Path(sys.executable).parent
 
 
 def load_config(name: str = "prod", **args: Any) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def compose(settings: Settings, nodes: list[dict[str, float]]) -> Application:
                 f"model '{model.name}'", scaling.MODEL, model.autoscaling | sized
             ),
             max_ongoing_requests=_MODEL_CALL_SLOTS,
-            max_replicas_per_node=placement.max_replicas_per_node,
+            max_replicas_per_node=placement.max_replicas_per_node,  # type: ignore[arg-type]
             ray_actor_options=placement.actor_options | {"runtime_env": _MODEL_ENV},
         )(Model)
         models[model.name] = deployment.bind(card, model, placement.resources)

@@ -23,7 +23,7 @@ KAFKA = {
 def autoscaling(what: str, defaults: dict[str, Any], given: dict[str, Any]) -> AutoscalingConfig:
     if unknown := given.keys() - AutoscalingConfig.model_fields.keys():
         raise ConfigError(f"Bad settings: autoscaling of {what}: unknown key '{min(unknown)}'")
-    values = _COMMON | defaults | given
+    values: dict[str, Any] = _COMMON | defaults | given
     if "max_replicas" not in given and isinstance(values["min_replicas"], int):
         values["max_replicas"] = max(values.get("max_replicas", 1), values["min_replicas"])
     try:

@@ -1,6 +1,8 @@
 """Opens kafka-python's clients from our settings."""
 
+import logging
 import os
+import re
 import uuid
 from contextlib import closing, suppress
 from typing import Any
@@ -13,8 +15,35 @@ from kafka.errors import KafkaError
 from deployments.shared.errors import ConfigError
 from deployments.shared.settings import KafkaSettings
 
+_CLIENT_LOG = logging.getLogger("kafka")
 TIMEOUT_MS = 5000
 DEFAULT_RECORD_LIMIT = 2**20  # a broker's default
+
+
+class Refusals(logging.Handler):
+    """Takes over kafka-python's log, which has a line for each attempt to connect.
+
+    A refused login or certificate shows only there: the client itself raises a timeout.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._last: str | None = None
+        _CLIENT_LOG.propagate = False
+        _CLIENT_LOG.addHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        for cause in record.args or ():
+            if isinstance(cause, Exception) and re.search("SASL|SSL|Authentication", str(cause), re.I):
+                self._last = str(cause)
+
+    def take(self) -> str | None:
+        last, self._last = self._last, None
+        return last
+
+    def close(self) -> None:
+        _CLIENT_LOG.removeHandler(self)
+        super().close()
 
 
 def open_consumer(settings: KafkaSettings) -> KafkaConsumer:
@@ -33,6 +62,11 @@ def open_consumer(settings: KafkaSettings) -> KafkaConsumer:
         fetch_max_bytes=max(settings.max_buffered_bytes // 4, 1),
         metadata_max_age_ms=30_000,
     )
+
+
+def open_probe(settings: KafkaSettings) -> KafkaConsumer:
+    """For looking up offsets, which on the consumer's own connection would queue behind a waiting fetch."""
+    return KafkaConsumer(**_connection(settings), isolation_level="read_committed")
 
 
 def open_producer(settings: KafkaSettings) -> KafkaProducer:

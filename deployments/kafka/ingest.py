@@ -23,7 +23,7 @@ logger = logging.getLogger("ray.serve")
 
 DRAIN_S = 15.0
 _RECONNECT_PAUSE_S = 1.0
-_MEASURE_EVERY_S = 2.0
+_MEASURE_EVERY_S = 3.0
 
 
 class Ingest:
@@ -34,8 +34,7 @@ class Ingest:
         self._limits: dict[str, int] = {}
         self._problem: str | None = "not connected yet"
         self._stopping = threading.Event()
-        # kafka-python logs each failed attempt to connect. We report a problem once.
-        logging.getLogger("kafka").setLevel(logging.CRITICAL)
+        self._refusals = clients.Refusals()
         self._thread = threading.Thread(target=self._main, name="kafka", daemon=True)
         self._thread.start()
 
@@ -46,6 +45,7 @@ class Ingest:
     async def stop(self) -> None:
         self._stopping.set()
         await asyncio.to_thread(self._thread.join)
+        self._refusals.close()
 
     def _main(self) -> None:
         while not self._stopping.is_set():
@@ -67,10 +67,12 @@ class Ingest:
         numbers = {topic: _partitions_of(producer, topic) for topic in (*inputs, *sorted(outputs))}
         self._limits = clients.record_limits(settings, outputs, self._limits)
 
+        probe = clients.open_probe(settings)
+        cleanup.callback(probe.close)
         consumer = clients.open_consumer(settings)
         cleanup.callback(consumer.close, autocommit=False, timeout_ms=clients.TIMEOUT_MS)
         known = [TopicPartition(topic, number) for topic in inputs for number in numbers[topic]]
-        partitions = Partitions(consumer, settings, known)
+        partitions = Partitions(consumer, probe, settings, known)
         cleanup.callback(lambda: list(map(cancel_work, partitions.ledgers.values())))
         consumer.subscribe(inputs, listener=partitions)
         kind = ExactlyOnce if settings.delivery == "exactly_once" else AtLeastOnce
@@ -100,7 +102,9 @@ class Ingest:
             logger.info(f"Reading {topics} from Kafka at {self._settings.bootstrap_servers}")
 
     def _report(self, error: Exception) -> None:
-        problem = "no broker answers" if isinstance(error, KafkaTimeoutError) else str(error)
+        problem = str(error)
+        if isinstance(error, KafkaTimeoutError):
+            problem = self._refusals.take() or "no broker answers"
         if problem != self._problem:
             self._problem = problem
             logger.error(f"Kafka at {self._settings.bootstrap_servers}: {problem}. Trying until it works")

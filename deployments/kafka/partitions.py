@@ -12,9 +12,15 @@ from deployments.shared.settings import KafkaSettings
 
 
 class Partitions(ConsumerRebalanceListener):
-    def __init__(self, consumer: KafkaConsumer, settings: KafkaSettings, known: list[TopicPartition]) -> None:
+    def __init__(
+        self,
+        consumer: KafkaConsumer,
+        probe: KafkaConsumer,
+        settings: KafkaSettings,
+        known: list[TopicPartition],
+    ) -> None:
         self.ledgers: dict[TopicPartition, Ledger] = {}
-        self._consumer = consumer
+        self._consumer, self._probe = consumer, probe
         # The listener runs on the client's own thread and must not block, so it only takes notes.
         self._released: deque[TopicPartition] = deque()
         self._starts = self._resolve_starts(settings.start_from, known)
@@ -39,7 +45,7 @@ class Partitions(ConsumerRebalanceListener):
             if start is None:
                 start = self._starts.get(partition)
                 if start is None:  # a partition added since: all of its records are new
-                    start = self._consumer.beginning_offsets([partition], TIMEOUT_MS)[partition]
+                    start = self._probe.beginning_offsets([partition], TIMEOUT_MS)[partition]
                 # Committed at once, or a restart would resolve `latest` anew and skip records.
                 self._consumer.commit({partition: OffsetAndMetadata(start)}, timeout_ms=TIMEOUT_MS)
             self._consumer.seek(partition, start)
@@ -48,7 +54,7 @@ class Partitions(ConsumerRebalanceListener):
 
     def lag(self) -> int:
         """Records not yet answered. Asks the broker, because a paused partition hears nothing new."""
-        ends = self._consumer.end_offsets(list(self.ledgers), TIMEOUT_MS) if self.ledgers else {}
+        ends = self._probe.end_offsets(list(self.ledgers), TIMEOUT_MS) if self.ledgers else {}
         return sum(max(end - self.ledgers[partition].done_up_to, 0) for partition, end in ends.items())
 
     def _resolve_starts(
@@ -56,10 +62,10 @@ class Partitions(ConsumerRebalanceListener):
     ) -> dict[TopicPartition, int]:
         if start_from == "earliest":
             return {}
-        starts = self._consumer.end_offsets(known, TIMEOUT_MS)
+        starts = self._probe.end_offsets(known, TIMEOUT_MS)
         if isinstance(start_from, datetime):
             times = dict.fromkeys(known, int(start_from.timestamp() * 1000))
-            found = self._consumer.offsets_for_times(times, TIMEOUT_MS)
+            found = self._probe.offsets_for_times(times, TIMEOUT_MS)
             starts |= {partition: first.offset for partition, first in found.items() if first}
         return starts
 

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 
 from kafka import KafkaConsumer, TopicPartition
+from kafka.structs import MemberState
 
 from deployments.kafka.delivery import Delivery
 from deployments.kafka.ledger import Entry, Ledger
@@ -18,7 +19,7 @@ from deployments.shared.settings import KafkaSettings
 # Records held for each one in flight. Most are answers that wait for an earlier record.
 _HELD_PER_SLOT = 32
 _BUSY_WAIT_S = 0.05
-_IDLE_POLL_MS = 1000
+_LONG_POLL_MS = 1000
 
 
 class Pump:
@@ -42,8 +43,11 @@ class Pump:
         """Polling goes on however long inference takes, so the group never takes us for dead."""
         ledgers = self._partitions.ledgers
         is_idle = not any(ledger.entries for ledger in ledgers.values())
-        if is_idle or time.monotonic() - self._polled_at > _BUSY_WAIT_S or self._is_running_dry():
-            self._fetch(_IDLE_POLL_MS if is_idle else 0)
+        # kafka-python throws away a join that ends between two polls, and starts the rebalance again.
+        if is_idle or self._consumer.group_metadata().state != MemberState.STABLE:
+            self._fetch(_LONG_POLL_MS)
+        elif time.monotonic() - self._polled_at > _BUSY_WAIT_S or self._is_running_dry():
+            self._fetch(0)
         while self._backlog and self._num_working < self._settings.max_in_flight:
             self._start(self._backlog.popleft())
         self._collect(0 if is_idle and not self._num_working else _BUSY_WAIT_S)

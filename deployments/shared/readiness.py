@@ -19,7 +19,7 @@ class Readiness:
 
     async def has_replica(self, handle: DeploymentHandle) -> bool:
         status = await self._status(handle)
-        return bool(status and status.replica_states.get("RUNNING"))
+        return bool(status and any(state == "RUNNING" for state in status.replica_states))
 
     async def is_ready(self, handle: DeploymentHandle) -> bool:
         """A deployment that rests at zero replicas is ready while it sleeps, unless it failed to wake."""

@@ -130,7 +130,7 @@ class KafkaSettings(ScalingSettings):
     bootstrap_servers: str = Field(
         default_factory=lambda: os.getenv("KAFKA_BOOTSTRAP_SERVERS", "localhost:9092")
     )
-    """Brokers as `host:port`, with commas between. Unset: `KAFKA_BOOTSTRAP_SERVERS`, else `localhost:9092`."""
+    """`host:port`, with commas between. Unset: `KAFKA_BOOTSTRAP_SERVERS`, else `localhost:9092`."""
     routes: Annotated[list[KafkaRoute], Field(min_length=1)] = [KafkaRoute()]
     """The topics to serve. Unset: MLServer's."""
     group: Annotated[str, Field(min_length=1)] = "headrace"

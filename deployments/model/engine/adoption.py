@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +38,7 @@ class Adopter:
             start += len(part)
         return linear
 
-    def head(self, model: nn.Module, bias: Tensor | None = None) -> Head:
+    def head(self, model: Any, bias: Tensor | None = None) -> Head:
         """`bias` is one that the model adds after its `lm_head`."""
         head = self.kernels.head(model.lm_head.weight.data, bias)
         # The model would add the bias a second time.
@@ -46,7 +47,7 @@ class Adopter:
             model.final_logits_bias = torch.zeros_like(bias)
         return head
 
-    def norm(self, module: nn.Module) -> Norm:
+    def norm(self, module: Any) -> Norm:
         weight = module.weight.data
         if isinstance(module, nn.LayerNorm):
             return partial(
@@ -59,8 +60,7 @@ class Adopter:
         return partial(self.kernels.rms_norm, weight=weight, eps=module.variance_epsilon)
 
 
-def _parameters(module: nn.Module) -> tuple[Tensor, Tensor | None]:
+def _parameters(module: Any) -> tuple[Tensor, Tensor | None]:
     weight = module.weight.data
-    return weight.T if isinstance(
-        module, Conv1D
-    ) else weight, None if module.bias is None else module.bias.data
+    bias = None if module.bias is None else module.bias.data
+    return (weight.T if isinstance(module, Conv1D) else weight), bias

@@ -125,7 +125,7 @@ def _t5(model: Any, take: Adopter) -> Parts:
             distance_bias=bias[0, :, 0].float().contiguous(),
         )
 
-    output_scale = config.d_model**-0.5 if config.scale_decoder_outputs else 1
+    output_scale = config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else 1
     return stack(model.decoder, output_scale), take.head(model), stack(model.encoder, 1)
 
 
