@@ -60,11 +60,18 @@ class Server:
         # Short, because Ray puts sockets under it and their paths are limited to 107 bytes.
         self.home = Path(tempfile.mkdtemp(prefix="hr", dir="/tmp"))
         self.port = config["http_options"]["port"] = free_port()
+        self.grpc_port = config["grpc_options"]["port"] = free_port()
+        self.grpc_address, self.metrics_port = f"127.0.0.1:{self.grpc_port}", free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.config_path = self.home / "config.yaml"
         self.config_path.write_text(yaml.safe_dump(config))
         self.environment = isolated_environment(self.home) | dict(environment or {})
-        self.command = [str(BIN / "serve"), "run", str(self.config_path)]
+        self.command = [
+            str(BIN / "serve"),
+            "run",
+            str(self.config_path),
+            f"--metrics-export-port={self.metrics_port}",
+        ]
 
     def __enter__(self) -> "Server":
         self.start()

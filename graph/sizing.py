@@ -20,7 +20,6 @@ class Placement:
     actor_options: dict[str, Any]
     min_replicas: int
     max_replicas: int
-    max_replicas_per_node: int | None
     note: str
     will_wait: bool = False
 
@@ -57,7 +56,6 @@ def _on_gpus(models: Sequence[ModelSettings], num_gpus: int) -> dict[str, Placem
             actor_options,
             _min_replicas(model),
             most,
-            None,
             note,
             will_wait,
         )
@@ -84,11 +82,11 @@ def _on_cpus(models: Sequence[ModelSettings], cores: Sequence[int]) -> dict[str,
         if will_wait := max(fewest, 1) > capacity:
             note += f"; the cluster has cores for {capacity} replica(s), so the rest wait for a node"
         placements[model.name] = Placement(
-            Resources("cpu", threads),
-            {"num_cpus": math.floor(100 * threads / len(models)) / 100},
+            Resources("cpu", threads, shares_cores=len(models) > 1 and 2 * threads > widest),
+            # Half of its share, so that in a rolling change its successor can start beside it.
+            {"num_cpus": math.floor(100 * threads / len(models) / 2) / 100},
             fewest,
             _max_replicas(model, max(capacity, fewest, 1)),
-            max(widest // threads, 1),
             note,
             will_wait,
         )

@@ -1,4 +1,4 @@
-from deployments.shared.cards import Checkpoint, ModelCard
+from deployments.shared.cards import Checkpoint, Head, ModelCard
 
 
 def card(name="gen", **changes):
@@ -7,7 +7,8 @@ def card(name="gen", **changes):
         "aliases": (),
         "version": None,
         "checkpoint": Checkpoint(name),
-        "is_encoder_decoder": False,
+        "task": "text-generation",
+        "head": Head.CAUSAL,
         "vocab_size": 100,
         "context_length": 64,
         "defaults": {},

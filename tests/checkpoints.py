@@ -5,9 +5,12 @@ from functools import cache
 import torch
 import transformers as tf
 
+from benchmarks.random_models import offline_tokenizer
+
 GPT2 = "distilbert/distilgpt2"
 T5 = "google/flan-t5-small"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 _DECODER = {
     "vocab_size": 50257,
@@ -71,12 +74,12 @@ def randomize(model):
     return model
 
 
-def save_tiny(family, folder):
+def save_tiny(family, folder, hub=True):
     torch.manual_seed(0)
-    config = TINY[family]()
-    config.tokenizer_class = "GPT2Tokenizer"
+    config, words = TINY[family](), tokenizer(GPT2) if hub else offline_tokenizer()
+    config.tokenizer_class = type(words).__name__
     randomize(_auto_class(config).from_config(config)).save_pretrained(folder)
-    tokenizer(GPT2).save_pretrained(folder)
+    words.save_pretrained(folder)
     return str(folder)
 
 

@@ -3,11 +3,14 @@ from functools import cache
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import settings
 
 from devtools.broker import Broker, BrokerUnavailable
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.checkpoints")

@@ -1,30 +1,38 @@
 """What all HTTP routes share: reading a body within limits, JSON replies, and errors in a protocol's form."""
 
+import asyncio
 import zlib
 from collections.abc import Callable, Coroutine, Mapping
+from contextlib import nullcontext
 from typing import Any
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from deployments.protocols.statuses import status_of
+from deployments.shared import metrics
 from deployments.shared.errors import (
     HeadraceError,
     InvalidRequest,
     TooLarge,
+    Unavailable,
     UnsupportedMediaType,
-    public,
     quoted,
 )
 from deployments.shared.serialization import dumps
 
+# The tag of the routes that need no key.
+HEALTH = "Health"
+_KEY_HEADERS = ("authorization", "x-amzn-sagemaker-custom-attributes")
 _ENCODINGS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _PRINTABLE = "".join(map(chr, range(0x21, 0x7F)))
 
 
-def router(tag: str, on_error: Callable[[HeadraceError], Response]) -> APIRouter:
-    """A router whose routes answer every failure through `on_error`."""
+def router(protocol: str, on_error: Callable[[HeadraceError], Response]) -> APIRouter:
+    """A router whose routes check the API key, are counted, and answer every failure through `on_error`."""
 
     class Route(APIRoute):
         def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -32,13 +40,30 @@ def router(tag: str, on_error: Callable[[HeadraceError], Response]) -> APIRouter
 
             async def guarded(request: Request) -> Response:
                 try:
+                    if HEALTH not in self.tags:
+                        request.app.state.access.check_key(
+                            request.headers.get(name, "") for name in _KEY_HEADERS
+                        )
                     return await handle(request)
+                except ClientDisconnect:
+                    raise asyncio.CancelledError from None
                 except Exception as error:
-                    return on_error(public(error))
+                    response = on_error(failure := metrics.failed(error))
+                    if isinstance(failure, Unavailable):
+                        response.headers["Retry-After"] = "1"
+                    return response
 
             return guarded
 
-    return APIRouter(route_class=Route, tags=[tag])
+        async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+            with (
+                metrics.counted(protocol)
+                if scope["method"] == "POST" and HEALTH not in self.tags
+                else nullcontext()
+            ):
+                await super().handle(scope, receive, send)
+
+    return APIRouter(route_class=Route, tags=[protocol])
 
 
 def json_errors(render: Callable[[HeadraceError], object]) -> Callable[[HeadraceError], Response]:
@@ -83,7 +108,27 @@ async def read_body(request: Request) -> bytes:
     return plain
 
 
-def documented(example: object, schema: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def documented(example: Mapping[str, Any], schema: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """A route's `openapi_extra`. Routes read their own bodies, so FastAPI cannot describe them."""
-    content = {"schema": schema or {"type": "object"}, "example": example}
+    content = {"schema": schema or _schema_like(example)} | ({"example": example} if example else {})
     return {"requestBody": {"required": True, "content": {"application/json": content}}}
+
+
+def path_parameters(*names: str) -> dict[str, Any]:
+    """More `openapi_extra`, for a route that reads them from the request."""
+    return {
+        "parameters": [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
+        ]
+    }
+
+
+def _schema_like(example: object) -> dict[str, Any]:
+    if isinstance(example, Mapping):
+        return {
+            "type": "object",
+            "properties": {name: _schema_like(value) for name, value in example.items()},
+        }
+    if isinstance(example, list):
+        return {"type": "array", "items": _schema_like(example[0])}
+    return {"type": {str: "string", bool: "boolean", int: "integer", float: "number"}[type(example)]}

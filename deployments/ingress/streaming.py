@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
-from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +9,8 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from deployments.protocols.call import Call
-from deployments.shared.errors import HeadraceError, public
-from deployments.shared.messages import Generated
+from deployments.shared import metrics
+from deployments.shared.errors import HeadraceError
 from deployments.shared.pipeline import Pipeline
 from deployments.shared.serialization import dumps
 
@@ -46,36 +45,53 @@ def server_sent_events(
 
 
 async def stream_response(pipeline: Pipeline, call: Call[Any], framing: Framing) -> Response:
-    """Waits until the request is known to be valid, so that a bad one still gets its status."""
+    """Holds the status back for the first token, or a moment, so that a refusal still gets its own."""
     results = pipeline.stream(call.request)
-    return _Stream(await anext(results), results, call, framing)
+    first = await anext(results)
+    second = asyncio.ensure_future(anext(results, None))
+    try:
+        await asyncio.wait([second], timeout=KEEP_ALIVE_S)
+    except asyncio.CancelledError:
+        second.cancel()
+        raise
+    if second.done():
+        second.result()
+    return _Stream(first, second, results, call, framing)
 
 
 class _Stream(Response):
     """Serve cancels it when the client hangs up. A slow reader holds up only its own stream."""
 
     def __init__(
-        self, first: Generated, rest: AsyncGenerator[Generated], call: Call[Any], framing: Framing
+        self,
+        first: Any,
+        second: asyncio.Future[Any],
+        rest: AsyncGenerator[Any],
+        call: Call[Any],
+        framing: Framing,
     ) -> None:
-        self._first, self._rest, self._call, self._framing = first, rest, call, framing
+        self._first, self._second, self._rest, self._call, self._framing = first, second, rest, call, framing
         self._is_idle = True
         self.background = None
         headers = {"content-type": framing.media_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
         self.init_headers({**headers, **framing.headers})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         keep_alive = asyncio.create_task(self._keep_alive(send))
         try:
-            async with aclosing(self._rest) as results:
-                await self._write(send, self._frames(self._call.events(self._first)))
-                async for result in results:
-                    await self._write(send, self._frames(self._call.events(result)))
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await self._write(send, self._frames(self._call.events(self._first)))
+            result = await self._second
+            while result is not None:
+                await self._write(send, self._frames(self._call.events(result)))
+                result = await anext(self._rest, None)
             last = self._frames(self._call.closing_events()) + self._framing.end
         except Exception as error:
-            last = self._framing.error(public(error))
+            last = self._framing.error(metrics.failed(error))
         finally:
             keep_alive.cancel()
+            if not self._second.cancel():  # else cancelling it has ended the generator
+                await self._rest.aclose()
         await send({"type": "http.response.body", "body": last})
 
     def _frames(self, events: Iterable[Any]) -> bytes:

@@ -1,4 +1,6 @@
-"""The KafkaIngest deployment. It takes no calls: each replica is one member of the consumer group."""
+"""The KafkaIngest deployment. Each replica is one member of the consumer group."""
+
+from ray.util.metrics import Gauge
 
 from deployments.kafka.answering import Answerer
 from deployments.kafka.ingest import Ingest
@@ -10,8 +12,14 @@ from deployments.shared.settings import KafkaSettings
 class KafkaIngest:
     async def __init__(self, wiring: Wiring, settings: KafkaSettings) -> None:  # type: ignore[misc]
         self._ingest = Ingest(Answerer(Pipeline(wiring, Priority.KAFKA), settings), settings)
+        self._lag = Gauge("headrace_kafka_lag", "Records of this replica's partitions not yet answered.")
+
+    async def status(self) -> dict[str, object]:
+        ingest = self._ingest
+        return {"lag": ingest.lag, "partitions": ingest.num_partitions, "problem": ingest.problem}
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
+        self._lag.set(self._ingest.lag)
         return {"lag": self._ingest.lag, "partitions": self._ingest.num_partitions}
 
     async def check_health(self) -> None:

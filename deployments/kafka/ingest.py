@@ -32,7 +32,7 @@ class Ingest:
         self._answerer, self._settings = answerer, settings
         self._loop = asyncio.get_running_loop()
         self._limits: dict[str, int] = {}
-        self._problem: str | None = "not connected yet"
+        self.problem: str | None = "not connected yet"
         self._stopping = threading.Event()
         self._refusals = clients.Refusals()
         self._thread = threading.Thread(target=self._main, name="kafka", daemon=True)
@@ -96,8 +96,8 @@ class Ingest:
         except KafkaError as error:
             self._report(error)
             return
-        if self._problem and partitions.ledgers:
-            self._problem = None
+        if self.problem and partitions.ledgers:
+            self.problem = None
             topics = ", ".join(sorted({partition.topic for partition in partitions.ledgers}))
             logger.info(f"Reading {topics} from Kafka at {self._settings.bootstrap_servers}")
 
@@ -105,8 +105,8 @@ class Ingest:
         problem = str(error)
         if isinstance(error, KafkaTimeoutError):
             problem = self._refusals.take() or "no broker answers"
-        if problem != self._problem:
-            self._problem = problem
+        if problem != self.problem:
+            self.problem = problem
             logger.error(f"Kafka at {self._settings.bootstrap_servers}: {problem}. Trying until it works")
 
 

@@ -91,6 +91,9 @@ class Exchange:
         yield Outgoing(topic, self._key, dumps(report), self._kept_headers())
         yield Outgoing(topic, self._position.encode(), dumps(report | {"id": self._position}), [])
 
+    def trace_headers(self) -> dict[str, str]:
+        return {name.lower(): value.decode("latin-1") for name, value in self._kept_headers()}
+
     @property
     def _key(self) -> bytes:
         return self._record.key or self._id.encode()

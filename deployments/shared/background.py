@@ -5,22 +5,23 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from typing import Any
 
-from deployments.shared.errors import InferenceFailed, ReplicaDied, Unavailable
-from deployments.shared.messages import Generated, GenerationRequest
+from deployments.shared.errors import InferenceFailed, Overloaded, ReplicaDied, Unavailable
+from deployments.shared.messages import Request
 
 MAX_KILLS = 3
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 5.0
 
 
 class Persistent:
-    def __init__(self, run: Callable[[GenerationRequest], Awaitable[Generated]], retry_for_s: float) -> None:
+    def __init__(self, run: Callable[[Request], Awaitable[Any]], retry_for_s: float) -> None:
         self._run, self._retry_for_s = run, retry_for_s
         self._gates: dict[str, _Gate] = defaultdict(_Gate)
         # Kept by model, so that once one is given up on, its backlog fails fast and holds up no other's.
         self._failing_since: dict[str, float] = {}
 
-    async def run(self, request: GenerationRequest) -> Generated:
+    async def run(self, request: Request) -> Any:
         model = request.card.name
         deaths, pause = 0, _FIRST_PAUSE_S
         while True:
@@ -35,6 +36,8 @@ class Persistent:
                     raise InferenceFailed(
                         f"Run alone, this request killed a replica {MAX_KILLS} times"
                     ) from None
+            except Overloaded:
+                pass  # the model works, however long its queue
             except Unavailable:
                 if time.monotonic() - self._failing_since.setdefault(model, started) > self._retry_for_s:
                     raise

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from deployments.shared.cards import ModelCard
+from deployments.shared.cards import Head, ModelCard
 from deployments.shared.errors import ModelNotFound, quoted
 
 
@@ -14,6 +14,10 @@ class Catalog:
 
     def __iter__(self) -> Iterator[ModelCard]:
         return iter(self._cards)
+
+    def first_with(self, *heads: Head) -> ModelCard:
+        """The default for a route that only some models can serve."""
+        return next((card for card in self._cards if card.head in heads), self.default)
 
     def find(self, name: str, version: str | None = None) -> ModelCard:
         card = self._by_name.get(name)

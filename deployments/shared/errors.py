@@ -1,10 +1,13 @@
 """The failures that a caller or an operator may see. Their text is safe to show."""
 
 import logging
+import traceback
+from typing import TypeVar
 
 from pydantic import ValidationError
 
 logger = logging.getLogger("ray.serve")
+T = TypeVar("T")
 
 
 class ConfigError(Exception):
@@ -17,6 +20,10 @@ class HeadraceError(Exception):
 
 class InvalidRequest(HeadraceError):
     """The request can never succeed as it is."""
+
+
+class SchemaViolation(InvalidRequest):
+    """For protocols that tell a body of the wrong form from a wrong value."""
 
 
 class ModelNotFound(HeadraceError):
@@ -39,6 +46,26 @@ class ReplicaDied(Unavailable):
     """The replica that held the request is gone. The request may be the cause."""
 
 
+class OtherRevision(Unavailable):
+    """The work was prepared for another revision of the model than the replica has."""
+
+
+class Overloaded(Unavailable):
+    """The model's queue is full."""
+
+
+class DeadlineExceeded(HeadraceError):
+    """The request ran out of time."""
+
+
+class Unauthenticated(HeadraceError):
+    """The API key is missing or wrong."""
+
+
+class Forbidden(HeadraceError):
+    """The server does not take calls from where this one came."""
+
+
 class InferenceFailed(HeadraceError):
     """The server could not produce a result for a valid request."""
 
@@ -47,8 +74,18 @@ def public(error: Exception) -> HeadraceError:
     """The error as a caller may see it. An unexpected one is logged, and its text is kept back."""
     if isinstance(error, HeadraceError):
         return error
-    logger.error("A request failed unexpectedly", exc_info=error)
+    # The log gets the place and not the text either, which may quote a prompt.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logger.error(f"A request failed unexpectedly, with {type(error).__name__}:\n{frames}")
+    logger.debug("The error in full", exc_info=error)
     return InferenceFailed(f"Internal error ({type(error).__name__}); the server's log has the details")
+
+
+def unwrap(answer: T | HeadraceError) -> T:
+    """Deployments return a caller's errors, because Serve logs a traceback for each one that is raised."""
+    if isinstance(answer, HeadraceError):
+        raise answer
+    return answer
 
 
 def quoted(value: object) -> str:

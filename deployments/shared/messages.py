@@ -14,6 +14,7 @@ class Priority(IntEnum):
 
     LIVE = 0
     KAFKA = 1
+    BULK = 2
 
 
 class FinishReason(StrEnum):
@@ -38,41 +39,93 @@ class GenerationRequest:
     """What a protocol makes of a call. Both layers of options are validated."""
 
     card: ModelCard
-    prompts: Sequence[Prompt]
+    inputs: Sequence[Prompt]
     options: Mapping[str, Any]
     protocol_defaults: Mapping[str, Any] = field(default_factory=dict)
+    timeout_s: float | None = None
 
 
 @dataclass(frozen=True)
-class Encoding:
-    """What the tokenizer is asked to do."""
+class TaskRequest:
+    """A call on an encoder. `tasks.py` says what each task's inputs and options are."""
 
-    model: str
-    prompts: Sequence[Prompt]
-    add_special_tokens: bool = True
-    keep: int | None = None  # cut each prompt to this many tokens
-    keep_end: bool = False
+    card: ModelCard
+    task: str
+    inputs: Sequence[Any]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    timeout_s: float | None = None
+
+
+Request = GenerationRequest | TaskRequest
 
 
 class EncodedPrompt(NamedTuple):
     token_ids: list[int]
     max_new_tokens: int
     min_new_tokens: int = 0
+    is_fixed: bool = True  # the caller asked for this maximum, so it may not be lowered to fit
 
 
 @dataclass(frozen=True)
 class Generation:
     """What a model is asked to do. Nothing is left to look up, so a retry gives the same result."""
 
-    model: str
+    fingerprint: str
     prompts: list[EncodedPrompt]
     options: GenerationOptions
     seed: int
     priority: Priority = Priority.LIVE
+    # For a stream that moves to another replica: the tokens already sent, by sequence. None if it ended.
+    sent: Mapping[int, list[int] | None] = field(default_factory=dict)
 
     @property
-    def num_prompt_tokens(self) -> int:
+    def num_tokens(self) -> int:
         return sum(len(prompt.token_ids) for prompt in self.prompts)
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self.prompts) * self.options.num_return_sequences
+
+
+class Segment(NamedTuple):
+    """One sequence for an encoder."""
+
+    token_ids: list[int]
+    type_ids: list[int] | None = None
+    num_prefix_tokens: int = 0
+    # For tasks that point into the last text: each token's (start, end, word) there, or None.
+    places: list[tuple[int, int, int] | None] | None = None
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """What an encoder is asked to do."""
+
+    fingerprint: str
+    task: str
+    inputs: Sequence[Any]
+    options: Any
+    segments: list[list[Segment]]  # for each input
+    priority: Priority = Priority.LIVE
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(segment.token_ids) for segments in self.segments for segment in segments)
+
+    @property
+    def num_sequences(self) -> int:
+        return sum(map(len, self.segments))
+
+
+Work = Generation | Analysis
+
+
+@dataclass(frozen=True)
+class Analysed:
+    """A task's result for each input."""
+
+    results: list[Any]
+    num_tokens: int
 
 
 class Token(NamedTuple):
@@ -104,6 +157,9 @@ class Generated:
 
     generation: Generation
     completions: list[Completion]
+
+
+Result = Generated | Analysed
 
 
 def join(parts: Iterable[Completion]) -> list[Completion]:

@@ -8,9 +8,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, Vali
 
 from deployments.shared.errors import InvalidRequest, quoted
 
-MAX_SEQUENCES = 1024  # in one request, over all of its prompts
+MAX_SEQUENCES = 4096  # in one request, over all of its inputs
 MAX_BEAMS = 32
 MAX_LIST = 1024
+MAX_SCHEMA_LENGTH = 2**17
 
 
 def _listed(value: object) -> object:
@@ -35,6 +36,8 @@ class GenerationOptions(BaseModel):
     # These two count the prompt of a decoder-only model, and the start token of an encoder-decoder.
     max_length: Annotated[Count, Field(ge=1)] | None = None
     min_length: Count | None = None
+    # Shorten a maximum that the context has no room for, where it would otherwise be refused.
+    clamp_length: bool = False
     max_time: Annotated[float, Field(gt=0)] | None = None
     stop_strings: Annotated[list[StopString], BeforeValidator(_listed), Field(max_length=64)] = []
     include_stop_string: bool = False
@@ -82,6 +85,8 @@ class GenerationOptions(BaseModel):
     forced_eos_token_id: TokenIds = []
     decoder_start_token_id: Count | None = None
     remove_invalid_values: bool = False
+    # The output is JSON that fits this schema, which is given as JSON text.
+    json_schema: Annotated[str, Field(max_length=MAX_SCHEMA_LENGTH)] | None = None
 
     # Report each token's log-probability, with this many of the likeliest alternatives.
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None

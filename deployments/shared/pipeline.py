@@ -1,25 +1,45 @@
 """Runs a typed request through the tokenizer and its model. Every front end calls this, and only this."""
 
 import asyncio
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
-from contextlib import aclosing, contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+import pickle
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
-from ray.exceptions import RayActorError
-from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from deployments.shared import planning
+from deployments.shared import metrics
 from deployments.shared.catalog import Catalog
-from deployments.shared.errors import HeadraceError, ReplicaDied, Unavailable
-from deployments.shared.messages import Completion, Generated, Generation, GenerationRequest, Priority
+from deployments.shared.coalescing import Coalescer
+from deployments.shared.errors import DeadlineExceeded, OtherRevision, ReplicaDied, Unavailable
+from deployments.shared.handlers import Hooks
+from deployments.shared.links import Link
+from deployments.shared.messages import (
+    Analysed,
+    Analysis,
+    Generated,
+    Generation,
+    GenerationRequest,
+    Priority,
+    Request,
+    Result,
+)
 from deployments.shared.readiness import Readiness
+from deployments.shared.shedding import Shedder
 
-T = TypeVar("T")
-MAX_ATTEMPTS = 3
+MAX_DEATHS = 3
+# While old and new replicas both serve, each try has an even chance of meeting the same revision twice.
+_MAX_REVISION_TRIES = 30
+_SHARED_BYTES, _SHARED_TOKENS = 2**15, 1024
+
+
+@dataclass(frozen=True)
+class ModelWiring:
+    handle: DeploymentHandle
+    resting_replicas: int
+    device: str
+    handler: str | None = None
 
 
 @dataclass(frozen=True)
@@ -28,114 +48,151 @@ class Wiring:
 
     catalog: Catalog
     tokenizer: DeploymentHandle
-    models: Mapping[str, DeploymentHandle]
-    resting_replicas: Mapping[str, int]  # by deployment name
+    models: Mapping[str, ModelWiring]
     start_timeout_s: float
+    longest_request_s: float
+
+
+class _Model:
+    def __init__(self, wiring: ModelWiring, readiness: Readiness, start_timeout_s: float) -> None:
+        self.link = Link(wiring.handle, readiness, start_timeout_s)
+        # Two calls, so that the next is already there when the model ends one.
+        self.analyse = Coalescer(lambda works: self.link.call("analyse", works), _SHARED_TOKENS, 2)
+        self.hooks, self.shedder = Hooks(wiring.handler), Shedder()
 
 
 class Pipeline:
     def __init__(self, wiring: Wiring, priority: Priority) -> None:
-        self.catalog = wiring.catalog
-        self.resting_models = [
-            name for name, handle in wiring.models.items() if wiring.resting_replicas[handle.deployment_name]
-        ]
-        self._priority = priority
-        self._tokenizer = wiring.tokenizer
-        self._models = wiring.models
-        self._streams = {name: handle.options(stream=True) for name, handle in wiring.models.items()}
-        self._readiness = Readiness(wiring.resting_replicas)
-        self._start_timeout_s = wiring.start_timeout_s
+        self.catalog, self.readiness = wiring.catalog, Readiness()
+        self._wiring, self._priority = wiring, priority
+        tokenizer = Link(wiring.tokenizer, self.readiness, wiring.start_timeout_s)
+        self._tokenize = Coalescer(
+            lambda requests: tokenizer.call("prepare", requests, priority), _SHARED_BYTES, 1
+        )
+        self._models = {
+            name: _Model(own, self.readiness, wiring.start_timeout_s) for name, own in wiring.models.items()
+        }
         # Background work has time to find out which request kills a replica, so it does its own retries.
-        self._model_attempts = MAX_ATTEMPTS if priority is Priority.LIVE else 1
+        self._max_deaths = MAX_DEATHS if priority is Priority.LIVE else 1
 
     async def is_ready(self, *models: str) -> bool:
-        handles = [self._tokenizer, *(self._models[model] for model in models)]
-        return all([await self._readiness.is_ready(handle) for handle in handles])
+        """Of these models, or of all that have resting replicas."""
+        wirings = self._wiring.models
+        chosen = [wirings[name] for name in models] or [
+            own for own in wirings.values() if own.resting_replicas
+        ]
+        checks = [
+            (self._wiring.tokenizer, False),
+            *((own.handle, not own.resting_replicas) for own in chosen),
+        ]
+        return all([await self.readiness.is_ready(handle, may_sleep) for handle, may_sleep in checks])
 
-    async def run(self, request: GenerationRequest) -> Generated:
-        generation = await self._plan(request)
-        call = partial(self._call, self._models[generation.model], "generate", generation)
-        return Generated(generation, await _retried(call, self._model_attempts))
+    async def num_replicas(self, model: str) -> int:
+        return await self.readiness.num_replicas(self._wiring.models[model].handle)
 
-    async def stream(self, request: GenerationRequest) -> AsyncGenerator[Generated]:
-        """The first item is empty: it says that the request is valid. Closing the stream cancels it."""
-        generation = await self._plan(request)
-        yield Generated(generation, [])
-        for attempts_left in reversed(range(self._model_attempts)):
-            has_sent = False
-            try:
-                async with aclosing(self._parts(generation)) as chunks:
-                    async for parts in chunks:
-                        has_sent = True
-                        yield Generated(generation, parts)
-                return
-            except ReplicaDied:
-                if has_sent or not attempts_left:
-                    raise
+    async def run(self, request: Request) -> Any:
+        """`Generated` for a generation request, `Analysed` for a task."""
+        model = self._model(request)
+        with model.shedder.admit():
+            async with self._until(self._deadline(request)):
+                request = await model.hooks.before(request)
+                attempt = _Attempt(
+                    request, await self._prepare(request), model.link, self._priority, self._max_deaths
+                )
+                while True:
+                    try:
+                        return await model.hooks.after(await self._execute(model, attempt.work))
+                    except (ReplicaDied, OtherRevision) as error:
+                        await attempt.again(error)
 
-    async def _plan(self, request: GenerationRequest) -> Generation:
-        options = planning.resolve_options(request)
-        call = partial(self._call, self._tokenizer, "encode", planning.encoding(request, options))
-        return planning.plan(request, options, await _retried(call, MAX_ATTEMPTS), self._priority)
+    async def stream(self, request: Request) -> AsyncGenerator[Any]:
+        """A generation's first item is empty: it says that the request is valid. Closing cancels it."""
+        model = self._model(request)
+        # A hook that reads results must see them whole.
+        if model.hooks.reads_results or not isinstance(request, GenerationRequest):
+            result = await self.run(request)
+            if isinstance(result, Generated):
+                yield replace(result, completions=[])
+            yield result
+            return
+        deadline = self._deadline(request)
+        with model.shedder.admit():
+            async with self._until(deadline):
+                request = await model.hooks.before(request)
+                attempt = _Attempt(
+                    request, await self._prepare(request), model.link, self._priority, self._max_deaths
+                )
+            yield Generated(attempt.work, [])
+            while True:
+                try:
+                    async with aclosing(model.link.stream("stream", attempt.resumed())) as chunks:
+                        while True:
+                            async with self._until(deadline):
+                                parts = await anext(chunks, None)
+                            if parts is None:
+                                return
+                            attempt.note_sent(parts)
+                            yield Generated(attempt.work, parts)
+                except (ReplicaDied, OtherRevision) as error:
+                    await attempt.again(error)
 
-    async def _call(self, handle: DeploymentHandle, method: str, argument: object) -> Any:
-        response = getattr(handle, method).remote(argument)
-        with _translated(handle, response):
-            return _unwrap(await self._while_served(handle, response))
+    def _model(self, request: Request) -> _Model:
+        metrics.note_model(request.card.name)
+        return self._models[request.card.name]
 
-    async def _parts(self, generation: Generation) -> AsyncGenerator[list[Completion]]:
-        handle = self._streams[generation.model]
-        response: Any = handle.stream.remote(generation)
-        with _translated(handle, response):
-            yield _unwrap(await self._while_served(handle, anext(response)))
-            async for parts in response:
-                yield _unwrap(parts)
+    async def _prepare(self, request: Request) -> Any:
+        size = len(pickle.dumps((request.inputs, request.options)))
+        for _ in range(MAX_DEATHS - 1):
+            with suppress(ReplicaDied):
+                return await self._tokenize(request, size)
+        return await self._tokenize(request, size)
 
-    async def _while_served(self, handle: DeploymentHandle, answer: Awaitable[T]) -> T:
-        """Serve would wait without end for a deployment that never gets a replica."""
-        task = asyncio.ensure_future(answer)
-        served_at = time.monotonic()
+    async def _execute(self, model: _Model, work: Generation | Analysis | Analysed) -> Result:
+        if isinstance(work, Generation):
+            return Generated(work, await model.link.call("generate", work))
+        if isinstance(work, Analysis):
+            return Analysed(await model.analyse(work, work.num_tokens), work.num_tokens)
+        return work
+
+    def _deadline(self, request: Request) -> float:
+        longest = self._wiring.longest_request_s
+        return asyncio.get_running_loop().time() + min(request.timeout_s or longest, longest)
+
+    @staticmethod
+    @asynccontextmanager
+    async def _until(deadline: float) -> AsyncIterator[None]:
+        """The cancellation reaches the engine."""
         try:
-            while not (await asyncio.wait([task], timeout=self._start_timeout_s / 4))[0]:
-                if await self._readiness.has_replica(handle):
-                    served_at = time.monotonic()
-                elif time.monotonic() - served_at > self._start_timeout_s:
-                    raise Unavailable(
-                        f"{handle.deployment_name} has had no replica for {self._start_timeout_s:g} s"
-                    )
-            return task.result()
-        finally:
-            task.cancel()
+            async with asyncio.timeout_at(deadline):
+                yield
+        except TimeoutError:
+            raise DeadlineExceeded("The request ran past its deadline") from None
 
 
-async def _retried(call: Callable[[], Awaitable[T]], attempts: int) -> T:
-    for _ in range(attempts - 1):
-        try:
-            return await call()
-        except ReplicaDied:
-            continue
-    return await call()
+class _Attempt:
+    """A request's work, and what it takes to do it again on another replica."""
 
+    def __init__(self, request: Request, work: Any, link: Link, priority: Priority, max_deaths: int) -> None:
+        self.work, self._request, self._link, self._priority = work, request, link, priority
+        self._tries_left = {ReplicaDied: max_deaths, OtherRevision: _MAX_REVISION_TRIES}
+        self._sent: dict[int, list[int] | None] = {}
 
-def _unwrap(answer: T | HeadraceError) -> T:
-    """Deployments return a caller's errors, because Serve logs a traceback for each one that is raised."""
-    if isinstance(answer, HeadraceError):
-        raise answer
-    return answer
+    def note_sent(self, parts: list[Any]) -> None:
+        for part in parts:
+            if part.finish_reason:
+                self._sent[part.index] = None
+            elif (tokens := self._sent.setdefault(part.index, [])) is not None:
+                tokens += part.token_ids
 
+    def resumed(self) -> Generation:
+        return replace(self.work, sent=self._sent) if self._sent else self.work
 
-@contextmanager
-def _translated(handle: DeploymentHandle, response: Any) -> Iterator[None]:
-    """Turns Ray's failures into ours, and cancels a call whose caller has gone."""
-    name = handle.deployment_name
-    try:
-        yield
-    except RayActorError:
-        raise ReplicaDied(f"A replica of {name} died while it held the request") from None
-    except DeploymentUnavailableError:
-        raise Unavailable(f"{name} failed to start; the server's log has the cause") from None
-    except BackPressureError:
-        raise Unavailable(f"{name} is overloaded") from None
-    except BaseException:
-        response.cancel()
-        raise
+    async def again(self, error: Unavailable) -> None:
+        kind = OtherRevision if isinstance(error, OtherRevision) else ReplicaDied
+        self._tries_left[kind] -= 1
+        if not self._tries_left[kind]:
+            raise error
+        # Only a replica of the same revision can go on with a stream that has begun.
+        if kind is OtherRevision and not self._sent:
+            with suppress(ReplicaDied):
+                self.work = await self._link.call("prepare", self._request, self._priority)

@@ -6,7 +6,8 @@ from typing import Any
 
 from deployments.shared.cards import ModelCard
 from deployments.shared.errors import InvalidRequest
-from deployments.shared.messages import EncodedPrompt, Encoding, Generation, GenerationRequest, Priority
+from deployments.shared.grammar import check_schema
+from deployments.shared.messages import EncodedPrompt, Generation, GenerationRequest, Priority
 from deployments.shared.options import MAX_SEQUENCES, GenerationOptions, merge
 
 DEFAULT_MAX_NEW_TOKENS = 20  # as in transformers
@@ -15,10 +16,12 @@ _NEUTRAL = GenerationOptions()
 
 def resolve_options(request: GenerationRequest) -> GenerationOptions:
     card = request.card
+    if not card.generates:
+        raise InvalidRequest(f"Model '{card.name}' does {card.task}, and cannot generate text")
     layers = merge(request.options, card.defaults, request.protocol_defaults, card.generation_config)
     options = _NEUTRAL.model_copy(update=layers)
     for name, token_ids in options.token_ids():
-        _require_in_vocabulary(token_ids, card, f"Option '{name}'")
+        require_in_vocabulary(token_ids, card, f"Option '{name}'")
     if 1 < options.num_beams < options.num_return_sequences:
         raise InvalidRequest(
             f"num_beams ({options.num_beams}) must be at least "
@@ -26,37 +29,45 @@ def resolve_options(request: GenerationRequest) -> GenerationOptions:
         )
     if options.guidance_scale != 1 and card.is_encoder_decoder:
         raise InvalidRequest("Option 'guidance_scale' needs a decoder-only model")
-    if not request.prompts:
-        raise InvalidRequest("The request holds no prompt")
-    if (count := len(request.prompts) * options.num_return_sequences) > MAX_SEQUENCES:
-        raise InvalidRequest(f"The request asks for {count} sequences; the limit is {MAX_SEQUENCES}")
+    if options.json_schema is not None:
+        if options.num_beams > 1 or options.ignore_eos or not options.eos_token_id:
+            raise InvalidRequest("A JSON schema needs an end token, and cannot be used with beams")
+        check_schema(options.json_schema)
+    require_count(len(request.inputs) * options.num_return_sequences)
     return options
 
 
-def encoding(request: GenerationRequest, options: GenerationOptions) -> Encoding:
-    card = request.card
-    keep = options.truncate_input_tokens
-    if options.truncation and not keep:
-        output = 0 if card.is_encoder_decoder else options.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
-        keep = max(card.context_length - output, 1)
-    return Encoding(
-        card.name, request.prompts, options.add_special_tokens, keep, bool(options.truncate_input_tokens)
-    )
+def require_count(num_sequences: int) -> None:
+    if not num_sequences:
+        raise InvalidRequest("The request holds no input")
+    if num_sequences > MAX_SEQUENCES:
+        raise InvalidRequest(f"The request asks for {num_sequences} sequences; the limit is {MAX_SEQUENCES}")
+
+
+def tokens_to_keep(card: ModelCard, options: GenerationOptions) -> int | None:
+    if options.truncate_input_tokens or not options.truncation:
+        return options.truncate_input_tokens
+    output = 0 if card.is_encoder_decoder else options.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
+    return max(card.context_length - output, 1)
 
 
 def plan(
     request: GenerationRequest, options: GenerationOptions, prompts: list[list[int]], priority: Priority
 ) -> Generation:
     encoded = [
-        _fit(token_ids, options, request.options, request.card, prompt_label(index, len(prompts)))
+        _fit(token_ids, options, request.options, request.card, label(index, len(prompts)))
         for index, token_ids in enumerate(prompts)
     ]
     seed = secrets.randbits(32) if options.seed is None else options.seed
-    return Generation(request.card.name, encoded, options, seed, priority)
+    return Generation(request.card.fingerprint, encoded, options, seed, priority)
 
 
-def prompt_label(index: int, count: int) -> str:
-    return "The prompt" if count == 1 else f"Prompt {index + 1} of {count}"
+def label(index: int, count: int) -> str:
+    return "The input" if count == 1 else f"Input {index + 1} of {count}"
+
+
+def too_long(what: str, count: int, card: ModelCard) -> str:
+    return f"{what} has {count} tokens, and model '{card.name}' has a limit of {card.context_length}"
 
 
 def _fit(
@@ -65,13 +76,12 @@ def _fit(
     """A length that the caller `asked` for must fit. One that comes from a default gives way."""
     if not token_ids:
         raise InvalidRequest(f"{what} is empty")
-    _require_in_vocabulary(token_ids, card, what)
+    require_in_vocabulary(token_ids, card, what)
     count = len(token_ids)
-    too_long = f"{what} has {count} tokens, and model '{card.name}' has a limit of {card.context_length}"
     decoder_length = 1 if card.is_encoder_decoder else count
     room = card.context_length - decoder_length
     if count > card.context_length:
-        raise InvalidRequest(too_long)
+        raise InvalidRequest(too_long(what, count, card))
 
     most = options.max_new_tokens
     if most is None and options.max_length is not None and options.max_length > decoder_length:
@@ -90,14 +100,17 @@ def _fit(
         if asked_most:
             raise InvalidRequest(f"The minimum of {fewest} new tokens is above the maximum of {most}")
         most = fewest
-    needed = most if asked_most else max(1, fewest if asked_fewest else 0)
+    is_fixed = asked_most and not options.clamp_length
+    needed = most if is_fixed else max(1, fewest if asked_fewest else 0)
     if needed > room:
-        raise InvalidRequest(f"{too_long}, which leaves room for {room} new tokens, not {needed}")
+        raise InvalidRequest(
+            f"{too_long(what, count, card)}, which leaves room for {room} new tokens, not {needed}"
+        )
     most = min(most, room)
-    return EncodedPrompt(token_ids, most, min(fewest, most))
+    return EncodedPrompt(token_ids, most, min(fewest, most), is_fixed)
 
 
-def _require_in_vocabulary(token_ids: list[int], card: ModelCard, what: str) -> None:
+def require_in_vocabulary(token_ids: list[int], card: ModelCard, what: str) -> None:
     if token_ids and not 0 <= min(token_ids) <= max(token_ids) < card.vocab_size:
         raise InvalidRequest(
             f"{what} holds a token id outside the vocabulary of '{card.name}' (0 to {card.vocab_size - 1})"

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
@@ -12,24 +11,26 @@ _FRESH_FOR_S = 0.5
 
 
 class Readiness:
-    def __init__(self, resting_replicas: Mapping[str, int]) -> None:
-        self._resting_replicas = resting_replicas
+    def __init__(self) -> None:
         self._asked_at = -_FRESH_FOR_S
         self._answer: asyncio.Future[serve.schema.ServeStatus] | None = None
 
-    async def has_replica(self, handle: DeploymentHandle) -> bool:
-        status = await self._status(handle)
-        return bool(status and any(state == "RUNNING" for state in status.replica_states))
+    async def num_replicas(self, handle: DeploymentHandle) -> int:
+        status = await self.status(handle)
+        return (
+            sum(count for state, count in status.replica_states.items() if state == "RUNNING")
+            if status
+            else 0
+        )
 
-    async def is_ready(self, handle: DeploymentHandle) -> bool:
+    async def is_ready(self, handle: DeploymentHandle, may_sleep: bool) -> bool:
         """A deployment that rests at zero replicas is ready while it sleeps, unless it failed to wake."""
-        if await self.has_replica(handle):
+        if await self.num_replicas(handle):
             return True
-        status = await self._status(handle)
-        failed = status is None or status.status in ("UNHEALTHY", "DEPLOY_FAILED")
-        return not failed and not self._resting_replicas[handle.deployment_name]
+        status = await self.status(handle)
+        return may_sleep and status is not None and status.status not in ("UNHEALTHY", "DEPLOY_FAILED")
 
-    async def _status(self, handle: DeploymentHandle) -> DeploymentStatusOverview | None:
+    async def status(self, handle: DeploymentHandle) -> DeploymentStatusOverview | None:
         if self._answer is None or (self._answer.done() and time.monotonic() > self._asked_at + _FRESH_FOR_S):
             self._asked_at = time.monotonic()
             self._answer = asyncio.ensure_future(asyncio.to_thread(serve.status))

@@ -17,6 +17,7 @@ from deployments.shared.errors import InferenceFailed, InvalidRequest, quoted
 # Stands in for minus infinity, which JSON cannot carry. OpenAI's API uses the same value.
 LOGPROB_FLOOR = -9999.0
 MAX_RANK = 8
+MAX_NESTING = 64
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype("?"),
@@ -58,9 +59,18 @@ def dumps(value: object) -> bytes:
 
 def loads(text: bytes | str, what: str = "The body") -> Any:
     try:
-        return orjson.loads(text.removeprefix(codecs.BOM_UTF8) if isinstance(text, bytes) else text)
+        value = orjson.loads(text.removeprefix(codecs.BOM_UTF8) if isinstance(text, bytes) else text)
     except orjson.JSONDecodeError as error:
         raise InvalidRequest(f"{what} is not valid JSON: {error}") from None
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [
+            item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)
+        ]
+        if not containers:
+            return value
+        level = list(chain.from_iterable(containers))
+    raise InvalidRequest(f"{what} is nested more than {MAX_NESTING} deep")
 
 
 def loads_object(text: bytes | str, what: str = "The body") -> dict[str, Any]:
@@ -70,6 +80,12 @@ def loads_object(text: bytes | str, what: str = "The body") -> dict[str, Any]:
 def as_object(value: object, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InvalidRequest(f"{what} must be a JSON object")
+    return value
+
+
+def as_list(value: object, what: str) -> list[Any]:
+    if not isinstance(value, list):
+        raise InvalidRequest(f"{what} must be a list")
     return value
 
 
@@ -104,25 +120,45 @@ def encode_tensor(tensor: Tensor, *, as_base64: bool = False) -> dict[str, Any]:
     }
 
 
-def decode_tensor(value: object, default_content_type: str | None = None) -> Tensor:
-    """The inverse of `encode_tensor`. The default content type applies to a BYTES tensor without one."""
+def tensor_bytes(tensor: Tensor, *, as_base64: bool = False) -> bytes:
+    """The raw layout: little-endian, and each BYTES element after its length."""
+    if isinstance(tensor.data, np.ndarray):
+        return tensor.data.astype(DTYPES[tensor.datatype]).tobytes()
+    return b"".join(
+        len(element).to_bytes(4, "little") + element for element in byte_elements(tensor, as_base64)
+    )
+
+
+def byte_elements(tensor: Tensor, as_base64: bool) -> list[bytes]:
+    elements = [element.encode() if isinstance(element, str) else element for element in tensor.data]
+    return list(map(base64.b64encode, elements)) if as_base64 else elements
+
+
+def decode_tensor(value: object, default_content_type: str | None = None, raw: bytes | None = None) -> Tensor:
+    """The inverse of `encode_tensor` or, given `raw`, of `tensor_bytes`.
+
+    The default content type applies to a BYTES tensor without one.
+    """
     fields = as_object(value, "Each tensor")
     name = as_text(fields.get("name"), "A tensor's 'name'")
     what = f"Tensor {quoted(name)}"
     datatype = fields.get("datatype")
     if datatype not in (*DTYPES, "BYTES"):
         raise InvalidRequest(f"{what} has datatype {quoted(datatype)}; use one of {', '.join(DTYPES)}, BYTES")
-    if "data" not in fields:
-        raise InvalidRequest(f"{what} has no 'data'")
+    if ("data" in fields) == (raw is not None):
+        raise InvalidRequest(f"{what} must have either 'data' or binary data")
     parameters = as_object(fields.get("parameters") or {}, f"{what}: 'parameters'")
     content_type = parameters.get("content_type") or (default_content_type if datatype == "BYTES" else None)
     if content_type is not None:
         content_type = as_text(content_type, f"{what}: 'content_type'")
 
-    elements = fields["data"] if isinstance(fields["data"], list) else [fields["data"]]
-    data = (
-        elements if content_type == "raw" else _decode_data(_flatten(elements), datatype, content_type, what)
-    )
+    data: NDArray[Any] | list[Any]
+    if raw is None:
+        data = fields["data"] if isinstance(fields["data"], list) else [fields["data"]]
+    else:
+        data = _split_elements(raw, what) if datatype == "BYTES" else _from_buffer(raw, datatype, what)
+    if isinstance(data, list) and content_type != "raw":
+        data = _decode_data(_flatten(data), datatype, content_type, what)
     return Tensor(name, datatype, _checked_shape(fields.get("shape"), len(data), what), data, content_type)
 
 
@@ -161,15 +197,26 @@ def _decode_data(
     elements: list[Any], datatype: str, content_type: str | None, what: str
 ) -> NDArray[Any] | list[Any]:
     if datatype == "BYTES" or content_type == "base64":
-        _require_types(elements, {str}, datatype, what)
+        _require_types(elements, {str, bytes}, datatype, what)
     if content_type != "base64":
         return elements if datatype == "BYTES" else _decode_numbers(elements, datatype, what)
     try:
         # Line breaks are dropped because the `base64` command wraps its output.
-        buffers = [base64.b64decode("".join(element.split()), validate=True) for element in elements]
+        buffers = [base64.b64decode(element[:0].join(element.split()), validate=True) for element in elements]
     except ValueError:
         raise InvalidRequest(f"{what} is marked base64, but its data is not valid base64") from None
     return buffers if datatype == "BYTES" else _from_buffer(b"".join(buffers), datatype, what)
+
+
+def _split_elements(buffer: bytes, what: str) -> list[bytes]:
+    elements, start = [], 0
+    while start < len(buffer):
+        end = start + 4 + int.from_bytes(buffer[start : start + 4], "little")
+        if end > len(buffer):
+            raise InvalidRequest(f"{what}: the element at byte {start} runs past the end of its binary data")
+        elements.append(buffer[start + 4 : end])
+        start = end
+    return elements
 
 
 def _from_buffer(buffer: bytes, datatype: str, what: str) -> NDArray[Any]:

@@ -5,7 +5,6 @@ from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     AwareDatetime,
     BaseModel,
     ConfigDict,
@@ -16,16 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from deployments.shared import options
-from deployments.shared.errors import ConfigError, InvalidRequest, describe
-
-
-def _generation_options(given: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return options.validate(given)
-    except InvalidRequest as error:
-        raise ValueError(str(error)) from None
-
+from deployments.shared.errors import ConfigError, describe
 
 # A name is one segment of a URL path, and the value of a header.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=128)]
@@ -47,7 +37,7 @@ class Section(BaseModel):
 
 
 class EngineSettings(Section):
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "auto"
     """`auto` keeps the checkpoint's precision, raised to float32 where the device lacks it."""
     cache_gib: PositiveFloat | None = None
     """The KV cache's memory. Unset: 2 on a CPU; on a GPU, 80% of the replica's share less the weights."""
@@ -55,6 +45,13 @@ class EngineSettings(Section):
     """Sequences that run at once. Unset: 128 on a CPU, 256 on a GPU."""
     max_batch_tokens: PositiveInt | None = None
     """Tokens that one step computes. Unset: 512 on a CPU, 4,096 on a GPU."""
+
+    max_requests: PositiveInt = 256
+    """Requests that a replica holds, running or waiting, for each priority. More are refused."""
+    max_queued_tokens: PositiveInt = 2**19
+    """The input tokens of those requests together."""
+    stuck_after_s: PositiveFloat = 300
+    """A replica that spends longer than this in one step is replaced."""
 
 
 class ModelSettings(EngineSettings):
@@ -68,8 +65,12 @@ class ModelSettings(EngineSettings):
     """The version in Open Inference paths and replies. Unset: replies carry none, and paths may say 1."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
-    task: Literal["text-generation", "text2text-generation"] | None = None
-    """Unset: read from the checkpoint."""
+    task: str | None = None
+    """One of those in [tasks](tasks.md). Unset: read from the checkpoint."""
+    handler: Annotated[str, Field(pattern=r"^[\w.]+:\w+$")] | None = None
+    """`module:Class`, with hooks before each request and after each result."""
+    vocabularies: str | None = None
+    """A folder with SageMaker Seq2Seq's `vocab.src.json` and `vocab.trg.json`, for RecordIO."""
     trust_remote_code: bool = False
     """Run Python code that comes with the checkpoint."""
     context_length: Annotated[int, Field(ge=8)] | None = None
@@ -81,8 +82,8 @@ class ModelSettings(EngineSettings):
     threads: PositiveInt | None = None
     """A CPU replica's threads. Unset: a node's cores, at most 16."""
     autoscaling: Autoscaling = {}
-    defaults: Annotated[dict[str, Any], AfterValidator(_generation_options)] = {}
-    """Generation options for requests that do not give them."""
+    defaults: dict[str, Any] = {}
+    """Options for requests that do not give them."""
 
     @model_validator(mode="before")
     @classmethod
@@ -98,7 +99,20 @@ class ScalingSettings(Section):
 
 class IngressSettings(ScalingSettings):
     max_body_bytes: PositiveInt = 16 * 2**20
-    """The largest request body."""
+    """The largest request body or gRPC message, after decompression too."""
+    allow_public_without_key: bool = False
+    """Listen on an address other than loopback although `HEADRACE_API_KEY` is not set."""
+
+
+class ProtocolSettings(Section):
+    stream_infer: Literal["triton", "mlserver"] = "triton"
+    """The form of gRPC's `ModelStreamInfer`, in which the two differ."""
+    sagemaker_replies: Literal["djl", "jumpstart", "lmi"] = "djl"
+    """The container whose reply shapes `/invocations` keeps."""
+    openllm_model: Name | None = None
+    """The model that OpenLLM's client gets. Unset: the first that generates."""
+    openllm_family: Literal["opt", "flan_t5", "stablelm", "starcoder", "dolly_v2", "falcon"] | None = None
+    """The family reported to OpenLLM's client. Unset: `flan_t5` for such a checkpoint, else `opt`."""
 
 
 class KafkaRoute(Section):
@@ -144,7 +158,7 @@ class KafkaSettings(ScalingSettings):
     sasl: KafkaSasl | None = None
     tls: KafkaTls | None = None
     """`{}` turns TLS on, with the system's certificates."""
-    max_in_flight: PositiveInt = 64
+    max_in_flight: PositiveInt = 128
     """Records that one replica has at the models at once."""
     max_buffered_bytes: PositiveInt = 64 * 2**20
     """Records and replies that one replica holds before it pauses its partitions."""
@@ -169,6 +183,9 @@ class Settings(Section):
     """The first is the default, where a protocol names no model."""
     ingress: IngressSettings = IngressSettings()
     tokenizer: ScalingSettings = ScalingSettings()
+    protocols: ProtocolSettings = ProtocolSettings()
+    longest_request_s: PositiveFloat = 3600
+    """A request's deadline, and how long a replica that is stopping may drain."""
     model_start_timeout_s: PositiveFloat = 600
     """How long a request waits for a model that has no replica."""
     kafka: KafkaSettings | None = None
@@ -179,6 +196,8 @@ class Settings(Section):
         names = Counter(name for model in self.models for name in (model.name, *model.aliases))
         if repeated := [name for name, count in names.items() if count > 1]:
             raise ValueError(f"more than one model is named '{repeated[0]}'")
+        if (named := self.protocols.openllm_model) and named not in names:
+            raise ValueError(f"protocols.openllm_model names no known model: {named}")
         for route in self.kafka.routes if self.kafka else ():
             if route.model and route.model not in names:
                 raise ValueError(

@@ -1,34 +1,46 @@
 """The Tokenizer deployment. It holds every model's tokenizer, and no weights."""
 
 import asyncio
+import logging
+import pickle
 import sys
+from typing import Any
 
 from deployments.shared.catalog import Catalog
-from deployments.shared.errors import HeadraceError, public
-from deployments.shared.messages import Encoding
-from deployments.tokenizer.encoder import Encoder
+from deployments.shared.errors import Unavailable, public
+from deployments.shared.messages import Priority, Request
+from deployments.shared.preparing import Preparer
+
+logger = logging.getLogger("ray.serve")
 
 # Below this, handing the work to a thread costs more than the work.
-_INLINE_CHARACTERS = 4096
+_INLINE_BYTES = 2**14
 
 
 class Tokenizer:
     def __init__(self, catalog: Catalog) -> None:
         # transformers imports torch if it can, which would cost this process seconds and 300 MB.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-        from transformers import AutoTokenizer
+        self._preparers = {}
+        for card in catalog:
+            try:
+                self._preparers[card.name] = Preparer(card)
+            except Exception:
+                logger.exception(f"The tokenizer of model '{card.name}' cannot be loaded")
 
-        self._encoders = {
-            card.name: Encoder(AutoTokenizer.from_pretrained(**card.checkpoint.arguments()), card)
-            for card in catalog
-        }
+    async def prepare(self, requests: list[Request], priority: Priority) -> list[Any]:
+        """The work, or the error, of each."""
+        has_schema = any("json_schema" in request.options for request in requests)
+        if has_schema or len(pickle.dumps([request.inputs for request in requests])) > _INLINE_BYTES:
+            return await asyncio.to_thread(lambda: [self._prepare(request, priority) for request in requests])
+        return [self._prepare(request, priority) for request in requests]
 
-    async def encode(self, encoding: Encoding) -> list[list[int]] | HeadraceError:
-        encode = self._encoders[encoding.model].encode
-        first = encoding.prompts[0]
+    def _prepare(self, request: Request, priority: Priority) -> Any:
+        if not (preparer := self._preparers.get(request.card.name)):
+            return Unavailable(
+                f"Model '{request.card.name}' has no tokenizer; the server's log has the cause"
+            )
         try:
-            if len(encoding.prompts) == 1 and isinstance(first, str) and len(first) <= _INLINE_CHARACTERS:
-                return encode(encoding)
-            return await asyncio.to_thread(encode, encoding)
+            return preparer.prepare(request, priority)
         except Exception as error:
             return public(error)

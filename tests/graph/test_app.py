@@ -35,7 +35,7 @@ def model(**changes):
 )
 def test_bad_settings_give_one_line_with_the_cause(args, message):
     with pytest.raises(ConfigError) as raised:
-        compose(parse_settings(args), [{"CPU": 2}])
+        compose(parse_settings(args), [{"CPU": 2}], None)
     assert message in str(raised.value)
     assert "\n" not in str(raised.value)
 
@@ -45,7 +45,7 @@ def test_remote_code_is_off_by_default(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(ConfigError, match="trust_remote_code"):
-        compose(parse_settings(model(model=str(tmp_path))), [{"CPU": 2}])
+        compose(parse_settings(model(model=str(tmp_path))), [{"CPU": 2}], None)
     assert not (tmp_path / "ran").exists()
 
 

@@ -14,13 +14,17 @@ def test_on_two_cores_all_models_share_them_and_none_gets_a_second_replica():
     assert sum(placement.actor_options["num_cpus"] for placement in placements) <= 2
     for placement in placements:
         assert (placement.resources.device, placement.resources.threads) == ("cpu", 2)
-        assert (placement.min_replicas, placement.max_replicas, placement.max_replicas_per_node) == (1, 1, 1)
+        assert (placement.min_replicas, placement.max_replicas, placement.resources.shares_cores) == (
+            1,
+            1,
+            True,
+        )
     assert "only 1 of its 3 resting replicas" in placements[1].note
 
 
 def test_more_cores_allow_more_replicas():
     (placement,) = place(models({"threads": 4}), [{"CPU": 8}, {"CPU": 8}, {}])
-    assert (placement.max_replicas, placement.max_replicas_per_node) == (4, 2)
+    assert (placement.max_replicas, placement.resources.shares_cores) == (4, False)
 
 
 @pytest.mark.parametrize(("gpus", "share"), [(1, 0.33), (2, 0.5), (3, 1), (8, 1)])

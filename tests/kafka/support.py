@@ -142,7 +142,7 @@ class ScriptedIngest:
         )
 
     async def run(self, request):
-        (prompt,) = request.prompts
+        (prompt,) = request.inputs
         self.seen.append(prompt)
         while prompt.startswith("hold") and not self.release.is_set():  # noqa: ASYNC110
             await asyncio.sleep(0.02)

@@ -2,8 +2,8 @@ from functools import cache
 
 import torch
 
+from deployments.model.engine.job import Job
 from deployments.model.engine.loading import load_engine
-from deployments.model.engine.sequence import Job
 from deployments.shared.cards import Resources
 from deployments.shared.messages import GenerationRequest, Priority, join
 from deployments.shared.options import validate

@@ -1,17 +1,25 @@
 """What happens to a request inside the engine, beside others."""
 
 import asyncio
+import json
 import shutil
+import threading
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 
+from deployments.model.engine import pacing
+from deployments.model.engine.job import Job
+from deployments.model.engine.pacing import Pacer
+from deployments.model.engine.runner import Runner
 from deployments.model.engine.thread import EngineThread
 from deployments.shared.errors import ConfigError, InferenceFailed, InvalidRequest, Unavailable
 from deployments.shared.messages import FinishReason, join
-from tests.checkpoints import GPT2, T5, reference
+from tests.checkpoints import GPT2, SMOLLM, T5, reference
 from tests.model.support import Driver, driver, tokens_of
 
 PROMPT = "The history of the town begins"
@@ -137,7 +145,7 @@ def test_the_thread_survives_cancelled_calls_and_reports_its_own_death(tiny):
         await thread.loaded
 
         async def collect(**options):
-            chunks = thread.run(engine.generation(PROMPT, **options), stream=True)
+            chunks = thread.run(Job(engine.generation(PROMPT, **options), stream=True))
             return join([part async for parts in chunks for part in parts])
 
         burst = [asyncio.create_task(collect(max_new_tokens=900, ignore_eos=True)) for _ in range(50)]
@@ -146,12 +154,129 @@ def test_the_thread_survives_cancelled_calls_and_reports_its_own_death(tiny):
             task.cancel()
         assert await collect() == [expected]
         assert not engine.engine.has_work
-        thread.check()
+        thread.check(60)
 
         engine.engine.step = lambda: 1 / 0
         with pytest.raises(Unavailable):
             await collect()
         with pytest.raises(Unavailable):
-            thread.check()
+            thread.check(60)
 
     asyncio.run(main())
+
+
+def test_a_stuck_engine_fails_its_health_check_and_frees_its_callers(tiny):
+    engine, entered, release = Driver(tiny("gpt2")), threading.Event(), threading.Event()
+    engine.engine.step = lambda: (entered.set(), release.wait(), engine.engine.cancel(job), [])[-1]
+    job = Job(engine.generation(PROMPT))
+
+    async def main():
+        thread = EngineThread(lambda: engine.engine)
+        call = asyncio.ensure_future(anext(thread.run(job)))
+        await asyncio.to_thread(entered.wait)
+        thread.check(60)
+        with pytest.raises(Unavailable, match="in one step"):
+            thread.check(0)
+        with pytest.raises(Unavailable, match="in one step"):
+            await call
+        release.set()
+
+    asyncio.run(main())
+
+
+def test_options_that_forbid_every_token(tiny):
+    engine = driver(tiny("gpt2"))
+    with pytest.raises(InvalidRequest, match="contradict"):
+        engine.one(PROMPT, forced_eos_token_id=5, suppress_tokens=[5])
+    with pytest.raises(InvalidRequest, match="no token"):
+        engine.one(PROMPT, max_new_tokens=1, forced_eos_token_id=5, json_schema='{"type": "object"}')
+
+
+def test_a_shared_prefix_is_computed_once_and_changes_no_result(tiny, monkeypatch):
+    engine, computed, run = Driver(tiny("llama")), [], Runner.run
+    monkeypatch.setattr(
+        Runner, "run", lambda self, chunks: (computed.append(chunks[0][1:]), run(self, chunks))[1]
+    )
+    shared = list(range(100, 170))
+    cold = engine.one([*shared, 1], max_new_tokens=3, logprobs=0, prompt_logprobs=True)
+    for prompt, reused in [([*shared, 2], 64), (shared[:64], 48), ([7, *shared[1:]], 0)]:
+        computed.clear()
+        assert [engine.one(prompt, max_new_tokens=5).token_ids] == reference(
+            tiny("llama"), prompt, max_new_tokens=5
+        )[0]
+        assert computed[0] == (reused, len(prompt))
+    assert engine.one([*shared, 1], max_new_tokens=3, logprobs=0, prompt_logprobs=True) == cold
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "town": {"enum": ["Ely", "Zürich"]},
+        "founded": {"type": "integer", "minimum": 5, "maximum": 9},
+    },
+    "required": ["town", "founded"],
+    "additionalProperties": False,
+}
+
+
+@pytest.mark.parametrize("checkpoint", [GPT2, SMOLLM])
+def test_a_json_schema_is_enforced(checkpoint):
+    options = {"json_schema": json.dumps(SCHEMA), "do_sample": True, "seed": 1, "num_return_sequences": 4}
+    for completion in driver(checkpoint).run(PROMPT, max_new_tokens=60, **options):
+        value = json.loads(completion.text)
+        assert value["town"] in ("Ely", "Zürich")
+        assert (5 <= value["founded"] <= 9, len(value), completion.finish_reason) == (
+            True,
+            2,
+            FinishReason.EOS,
+        )
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gpt2", {"stop_strings": ["e e", "ing"], "repetition_penalty": 1.2}),
+        ("gpt2", {"json_schema": json.dumps(SCHEMA)}),
+        ("t5", {}),
+        ("bloom", {}),
+        ("pegasus", {}),
+    ],
+)
+def test_a_stream_goes_on_from_any_token_as_if_unbroken(tiny, family, options):
+    engine = driver(tiny(family))
+    job = engine.add(
+        PROMPT, stream=True, do_sample=True, seed=2, num_return_sequences=2, max_new_tokens=9, **options
+    )
+    engine.finish()
+    for cut in range(1, len(job.output), 3):
+        before = job.output[:cut]
+        sent = {part.index: None if part.finish_reason else part.token_ids for part in join(before)}
+        resumed = Job(replace(job.work, sent=sent), stream=True)
+        with torch.inference_mode():
+            engine.engine.add(resumed)
+        engine.finish()
+        assert join(before + resumed.output) == join(job.output)
+
+
+def test_running_out_of_memory_shrinks_the_steps_and_loses_no_request(tiny, monkeypatch):
+    engine, run = Driver(tiny("llama")), Runner.run
+    expected = driver(tiny("llama")).one(PROMPT * 5).token_ids
+
+    def scarce(self, chunks):
+        if sum(end - start for _, start, end in chunks) > 20:
+            raise torch.OutOfMemoryError
+        return run(self, chunks)
+
+    monkeypatch.setattr(Runner, "run", scarce)
+    jobs = [engine.add(PROMPT * 5) for _ in range(30)]
+    engine.finish()
+    assert list(map(tokens_of, jobs)) == [[expected]] * 30
+
+
+def test_streams_take_turns_but_begin_and_end_at_once(monkeypatch):
+    monkeypatch.setattr(pacing, "LONGEST_WAIT_S", 1e9)
+    pacer, jobs = Pacer(), [Job(SimpleNamespace(), unfinished=[1]) for _ in range(4)]
+    two_chunks = 2 / pacing.CHUNKS_PER_S
+    assert [pacer.due(jobs, two_chunks) for _ in range(3)] == [jobs, jobs[:2], jobs[2:]]
+    jobs[3].unfinished = []
+    assert pacer.due(jobs, 0) == [jobs[3], jobs[0]]

@@ -1,4 +1,4 @@
-"""The CPU kernels against the plain torch ones."""
+"""Each device's kernels against the plain torch ones."""
 
 import random
 
@@ -8,85 +8,141 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deployments.model.engine.blocks import BLOCK_SIZE, blocks_for
-from deployments.model.engine.kernels import select_kernels
+from deployments.model.engine.kernels import is_native, select_kernels
+from deployments.model.engine.kernels.cpu.onednn import OneDnnLinear
 from deployments.model.engine.kernels.reference import ACTIVATIONS, Kernels
 from deployments.model.engine.layout import Layout, Span
 
 CPU = torch.device("cpu")
+PLAIN = Kernels(CPU, torch.float32)
+TOLERANCE = {"float32": 2e-5, "bfloat16": 3e-2, "int8": 8e-2}
 seeds = st.integers(0, 2**31)
+x86 = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="these kernels are for x86")
 
 
-@pytest.fixture(scope="module", params=[torch.float32, torch.bfloat16], ids=str)
-def dtype(request):
-    if type(select_kernels(CPU, request.param)) is Kernels:
-        pytest.skip("this processor runs the plain kernels")
+@pytest.fixture(scope="module", params=TOLERANCE)
+def precision(request):
+    if not is_native(request.param, CPU) or type(select_kernels(CPU, request.param)) is Kernels:
+        pytest.skip(f"this processor has no kernels of ours for {request.param}")
     return request.param
 
 
-def assert_close(actual, expected):
-    tolerance = 1e-4 if actual.dtype == torch.float32 else 6e-2
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+def assert_close(actual, expected, precision="float32"):
+    torch.testing.assert_close(
+        actual.cpu().float(), expected, rtol=TOLERANCE[precision], atol=TOLERANCE[precision]
+    )
 
 
-@settings(max_examples=25)
-@given(seed=seeds, shape=st.sampled_from([(3, 3, 64), (2, 2, 20)]), biased=st.booleans())
-def test_attention_reads_only_its_own_keys(dtype, seed, shape, biased):
+def attention(kernels, seed, shape, causal, biased):
+    """Over scattered blocks, in a cache whose every other slot holds NaN."""
     torch.manual_seed(seed)
-    rng, (kv_heads, group, dim) = random.Random(seed), shape
-    free = rng.sample(range(200), 200)
-    cache = torch.full((200 * BLOCK_SIZE, 2, kv_heads, dim), torch.nan, dtype=dtype)
-    spans = []
-    for queries in sorted(rng.choice([1, 1, 1, 2, 7, 40]) for _ in range(rng.randint(1, 9))):
+    rng, (kv_heads, group, dim), device = random.Random(seed), shape, kernels.device
+    count, free, spans = kv_heads * group, rng.sample(range(200), 200), []
+    for queries in sorted(rng.choice([1, 1, 1, 2, 7, 40]) for _ in range(rng.randint(1, 6))):
         keys = queries + rng.choice([0, 1, 15, 16, rng.randrange(200)])
         spans.append(Span(queries, keys, [free.pop() for _ in range(blocks_for(keys))]))
-        cache[spans[-1].slots()] = torch.randn(keys, 2, kv_heads, dim).to(dtype)
-    count = kv_heads * group
-    heads = torch.randn(sum(span.num_queries for span in spans), count + 2 * kv_heads, dim).to(dtype)
-    layout = Layout(spans, True, CPU, dtype, torch.randn(count, 21) if biased else None)
-    expected = Kernels().attend(heads, count, cache, layout, 0.2)
-    assert expected.isfinite().all()
-    assert_close(select_kernels(CPU, dtype).attend(heads, count, cache, layout, 0.2), expected)
+
+    def heads(num_tokens):
+        return torch.randn(num_tokens, count + 2 * kv_heads, dim).to(device, kernels.dtype)
+
+    cache = kernels.new_cache(200, kv_heads, dim).fill_(torch.nan)
+    whole = [span._replace(num_queries=span.num_keys) for span in spans]
+    kernels.store(
+        heads(sum(span.num_keys for span in spans)), cache, Layout(whole, causal, device, kernels.dtype)
+    )
+    bias = torch.nn.functional.pad(torch.randn(1, count, 21), (BLOCK_SIZE, BLOCK_SIZE), "replicate")[0].to(
+        device
+    )
+    layout = Layout(spans, causal, device, kernels.dtype, bias if biased else None)
+    if biased and not causal:  # as in an encoder, where every token is a query
+        layout.spans = sorted(whole, key=lambda span: span.num_queries)
+    return kernels.attend(heads(sum(span.num_queries for span in layout.spans)), count, cache, layout, 0.2)
 
 
-@pytest.mark.parametrize("rows", [1, 5, 70])
-def test_linears(dtype, rows):
-    torch.manual_seed(rows)
-    weight, bias, x, other = (torch.randn(*s).to(dtype) for s in [(50, 36), (50,), (rows, 36), (rows, 50)])
-    plain, fast = Kernels().linear(weight / 6, bias), select_kernels(CPU, dtype).linear(weight / 6, bias)
+attention_cases = given(
+    seed=seeds,
+    shape=st.sampled_from([(3, 3, 64), (2, 2, 20), (1, 14, 8), (4, 1, 32)]),
+    causal=st.booleans(),
+    biased=st.booleans(),
+)
+
+
+@settings(max_examples=40)
+@attention_cases
+def test_attention_reads_only_its_own_keys(precision, seed, shape, causal, biased):
+    expected = attention(PLAIN, seed, shape, causal, biased)
+    assert_close(attention(select_kernels(CPU, precision), seed, shape, causal, biased), expected, precision)
+
+
+def check_linear(fast, weight, bias, rows, precision):
+    plain = PLAIN.linear(weight, bias)
+    x, other = torch.randn(rows, weight.shape[1]), torch.rand(rows, len(weight))
     for activation in (None, *ACTIVATIONS):
-        assert_close(fast(x, activation), plain(x, activation))
-    assert_close(fast.plus(x, other), plain.plus(x, other))
-    assert_close(fast.times(x, other), plain.times(x, other))
-    assert_close(fast.columns(x, slice(10, 30)), plain.columns(x, slice(10, 30)))
+        assert_close(fast(x, activation), plain(x, activation), precision)
+    assert_close(fast.plus(x, other), plain.plus(x, other), precision)
+    assert_close(fast.times(x, other), plain.times(x, other), precision)
+    assert_close(fast.columns(x[None], slice(1, 30)), plain.columns(x[None], slice(1, 30)), precision)
+    x[0, -1] = torch.nan
+    assert fast(x).isnan().all(1).tolist() == [True] + [False] * (rows - 1)
 
 
-def test_norm_rotation_and_store(dtype):
-    results = []
-    for kernels in (Kernels(), select_kernels(CPU, dtype)):
-        torch.manual_seed(0)
-        heads, gain, angles = torch.randn(5, 8, 20).to(dtype), torch.randn(160).to(dtype), torch.randn(5, 10)
-        cache = torch.zeros(9, 2, 2, 20, dtype=dtype)
-        normed = kernels.rms_norm(heads.flatten(1), gain, 1e-5)
-        kernels.rotate(heads, 6, angles.cos().repeat(1, 2).to(dtype), angles.sin().repeat(1, 2).to(dtype))
-        kernels.store(heads, cache, torch.tensor([7, 0, 3]))
-        results.append((normed, heads, cache))
-    for expected, actual in zip(*results, strict=True):
-        assert_close(actual, expected)
+@given(rows=st.integers(1, 40), width=st.integers(2, 100), depth=st.integers(1, 300), halves=st.booleans())
+def test_linears(precision, rows, width, depth, halves):
+    torch.manual_seed(rows)
+    weight, bias = torch.randn(width, depth) / depth**0.5, torch.randn(width)
+    weight = weight.bfloat16().float() if halves else weight
+    stored = torch.bfloat16 if precision == "bfloat16" else torch.float32
+    check_linear(
+        select_kernels(CPU, precision).linear(weight.to(stored), bias.to(stored)),
+        weight,
+        bias,
+        rows,
+        precision,
+    )
+
+
+@x86
+def test_the_linear_of_other_processors():
+    weight, bias = torch.randn(50, 36) / 6, torch.randn(50)
+    check_linear(OneDnnLinear(weight, bias), weight, bias, 5, "float32")
+
+
+def rowwise(kernels):
+    torch.manual_seed(0)
+    heads, gain, angles = (torch.randn(*shape).to(kernels.device) for shape in [(5, 7, 20), (140,), (5, 10)])
+    normed = [kernels.norm(gain, bias, 1e-5)(heads.flatten(1) + 3) for bias in (None, -gain)]
+    kernels.rotate(heads, 6, angles.cos().repeat(1, 2), angles.sin().repeat(1, 2))
+    return torch.cat([*normed, heads.flatten(1)])
+
+
+@x86
+def test_norms_and_rotation():
+    assert_close(rowwise(select_kernels(CPU, "float32")), rowwise(PLAIN))
+
+
+@x86
+@given(seed=seeds, top_k=st.integers(1, 333), top_p=st.sampled_from([0.0, 0.3, 0.9, 1.0]))
+def test_top_k_and_top_p(seed, top_k, top_p):
+    torch.manual_seed(seed)
+    expected = (2 * torch.randn(2, 333)).softmax(1)
+    actual = expected.clone()
+    PLAIN.keep_likeliest(expected, [top_k, 333], [top_p, 1.0])
+    select_kernels(CPU, "float32").keep_likeliest(actual, [top_k, 333], [top_p, 1.0])
+    assert torch.equal(actual, expected)
 
 
 @settings(max_examples=20)
 @given(seed=seeds, closeness=st.sampled_from([1, 1e-2, 1e-3]), surprise=st.sampled_from([1, 50]))
-def test_the_shortlist_never_changes_the_token(dtype, seed, closeness, surprise):
+def test_the_shortlist_never_changes_the_token(precision, seed, closeness, surprise):
     """Tokens come in clusters that int8 cannot tell apart, and the states may defy the calibration."""
     torch.manual_seed(seed)
-    weight = (torch.randn(250, 64).repeat(20, 1) + closeness * torch.randn(5000, 64)).to(dtype)
-    bias = (closeness * torch.randn(5000)).to(dtype)
-    head = select_kernels(CPU, dtype).head(weight, bias)
-    head.calibrate(torch.randn(40, 64).to(dtype))
-    hidden = (torch.randn(9, 64) * surprise ** torch.rand(64)).to(dtype)
+    weight = torch.randn(250, 200).repeat(20, 1) + closeness * torch.randn(5000, 200)
+    weight = weight.bfloat16() if precision == "bfloat16" else weight
+    head = select_kernels(CPU, precision).head(weight, (closeness * torch.randn(5000)).to(weight.dtype))
+    head.calibrate(torch.randn(40, 200))
+    hidden = torch.randn(9, 200) * surprise ** torch.rand(200)
     hidden[8, 3] = torch.nan
-    *tokens, broken = head.argmax(hidden)
-    assert broken is None
-    exact = hidden[:8].double() @ weight.double().T + bias.double()
-    rounding = 4 * torch.finfo(dtype).eps
-    torch.testing.assert_close(exact[range(8), tokens], exact.amax(1), rtol=rounding, atol=0)
+    *tokens, broken = head.argmax(hidden).tolist()
+    assert broken == -1
+    logits = head.logits(hidden[:8])
+    torch.testing.assert_close(logits[range(8), tokens], logits.amax(1), rtol=2e-6, atol=0)

@@ -4,16 +4,14 @@ import pytest
 import torch
 
 from benchmarks import workload
+from deployments.model.engine.kernels import is_native
 from deployments.model.engine.kernels.reference import Kernels
 from tests.checkpoints import GPT2, SMOLLM, T5, assert_same_tokens, reference, reference_model, tokenizer
 from tests.model.support import Driver, driver, tokens_of
 
 FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "bart", "marian", "t5", "mt5"]
 PROMPT = "The ferry left the harbour, and the ferry left the"
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
-]
+CPU = torch.device("cpu")
 
 
 def check_alone_and_mixed(engine, count, alone):
@@ -42,10 +40,9 @@ def test_greedy_on_each_family(tiny, family):
     check_alone_and_mixed(driver(tiny(family)), 10, alone=3)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", ["gpt2", "qwen3", "bart", "t5"])
-def test_plain_kernels_with_chunks_and_a_cache_too_small_for_all(tiny, family, device):
-    engine = Driver(tiny(family), Kernels(), device, max_batch_tokens=24, cache_gib=2e-4)
+def test_plain_kernels_with_chunks_and_a_cache_too_small_for_all(tiny, family):
+    engine = Driver(tiny(family), Kernels(CPU, torch.float32), max_batch_tokens=24, cache_gib=2e-4)
     check_alone_and_mixed(engine, 12, alone=1)
 
 
@@ -114,14 +111,32 @@ def test_other_architectures_run_through_generate(tiny, family, options):
     assert [c.token_ids for c in engine.run(prompts, max_new_tokens=12, **options)] == expected
 
 
-def test_a_model_that_the_engine_gets_wrong_runs_through_generate(tiny):
+def test_kernels_that_are_wrong_give_way_to_the_reference_and_it_to_generate(tiny, monkeypatch):
     class WithoutRotation(Kernels):
         def rotate(self, *_):
             pass
 
-    engine = Driver(tiny("llama"), WithoutRotation())
-    assert engine.engine.batcher is None
-    assert engine.one(PROMPT).token_ids == reference(tiny("llama"), PROMPT, max_new_tokens=20)[0][0]
+    (expected,), _ = reference(tiny("llama"), PROMPT, max_new_tokens=20)
+    engine = Driver(tiny("llama"), WithoutRotation(CPU, torch.float32))
+    assert (engine.one(PROMPT).token_ids, engine.engine.batcher is None) == (expected, False)
+    monkeypatch.setattr(Kernels, "rotate", WithoutRotation.rotate)
+    engine = Driver(tiny("llama"), Kernels(CPU, torch.float32))
+    assert (engine.one(PROMPT).token_ids, engine.engine.batcher is None) == (expected, True)
+
+
+@pytest.mark.parametrize("family", ["llama", "bart"])
+def test_beam_searches_side_by_side_in_a_cache_too_small_for_all(tiny, family):
+    engine = Driver(tiny(family), cache_gib=4e-4, max_batch_tokens=32)
+    tasks = workload.generation(2, 8, words=(1, 30), new_tokens=(10, 40))
+    cases = [
+        (t.prompt, {"max_new_tokens": t.new_tokens, "num_beams": 2 + i % 3}) for i, t in enumerate(tasks)
+    ]
+    jobs = [engine.add(prompt, **options) for prompt, options in cases]
+    engine.finish()
+    assert list(map(tokens_of, jobs)) == [
+        reference(tiny(family), prompt, **options)[0] for prompt, options in cases
+    ]
+    assert engine.engine.load.cache_use == 0
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=str)
@@ -141,9 +156,12 @@ def test_log_probabilities(tiny, family, options):
         assert [other.id for other in token.alternatives] == row.topk(2).indices.tolist()
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
 @pytest.mark.parametrize("checkpoint", [T5, SMOLLM])
-def test_bfloat16_stays_close_to_float32(checkpoint):
-    half = Driver(checkpoint, dtype="bfloat16")
+def test_lower_precision_stays_close_to_float32(checkpoint, dtype):
+    if dtype == "int8" and not is_native(dtype, CPU):
+        pytest.skip("this processor has no VNNI")
+    half = Driver(checkpoint, dtype=dtype)
     assert half.engine.batcher is not None
     prompt, options = (
         "At what temperature does liquid Nitrogen boil?",

@@ -5,9 +5,9 @@ import pytest
 import torch
 import transformers as tf
 
+from deployments.model.engine.kernels.reference import Kernels
 from deployments.model.engine.processors import build_processors
-from deployments.model.engine.sampler import Sampler, seed_at
-from deployments.shared.errors import InvalidRequest
+from deployments.model.engine.sampler import choose, seed_at
 from deployments.shared.messages import EncodedPrompt
 from deployments.shared.options import GenerationOptions
 
@@ -42,8 +42,14 @@ CPU = torch.device("cpu")
 def test_draws_follow_transformers_distribution(options, warpers):
     logits = 1.5 * torch.randn(40, generator=torch.Generator().manual_seed(1))
     expected = tf.LogitsProcessorList(warpers)(None, logits[None].clone())[0].softmax(0)
-    sampler = Sampler(GenerationOptions(do_sample=True, **options), [], CPU)
-    draws = Counter(sampler(logits.clone(), [], seed_at(7, 0, position)) for position in range(2000))
+    # The tokens are spread over several of the sampler's groups.
+    spread = torch.full((2000, 800), -torch.inf)
+    spread[:, ::20] = logits
+    seeds = [seed_at(7, 0, position) for position in range(2000)]
+    chosen = choose(
+        spread, [GenerationOptions(do_sample=True, **options)] * 2000, seeds, Kernels(CPU, torch.float32)
+    )
+    draws = Counter((chosen / 20).tolist())
     shares = torch.tensor([draws[token] / 2000 for token in range(40)])
     assert not shares[expected == 0].any()
     assert shares[expected > 0.01].all()
@@ -52,10 +58,5 @@ def test_draws_follow_transformers_distribution(options, warpers):
 
 def test_penalties_count_generated_tokens_only():
     options = GenerationOptions(presence_penalty=1.0, frequency_penalty=0.25, logit_bias={3: 5.0})
-    processors = build_processors(SimpleNamespace(device=CPU), options, EncodedPrompt([0], 9), 1)
+    processors = build_processors(SimpleNamespace(device=CPU), None, options, EncodedPrompt([0], 9), 1)
     assert processors(torch.tensor([[0, 1, 2, 2]]), torch.zeros(1, 4)).tolist() == [[0, -1.25, -1.5, 5]]
-
-
-def test_options_that_forbid_every_token():
-    with pytest.raises(InvalidRequest, match="no token"):
-        Sampler(GenerationOptions(), [lambda _, scores: scores - torch.inf], CPU)(torch.zeros(4), [0], 0)

@@ -1,5 +1,6 @@
 import pytest
 
+from deployments.shared.cards import Head
 from deployments.shared.errors import InvalidRequest
 from deployments.shared.messages import GenerationRequest, Priority
 from deployments.shared.options import validate
@@ -29,7 +30,7 @@ def test_the_request_beats_the_model_which_beats_the_protocol_which_beats_the_ch
         ({"max_length": 15, "min_length": 12}, {}, 2, 5),
         ({"max_length": 15, "max_new_tokens": 9}, {}, 0, 9),
         ({"max_length": 15}, {"defaults": {"max_new_tokens": 30}}, 0, 5),
-        ({"max_length": 15}, {"is_encoder_decoder": True}, 0, 14),
+        ({"max_length": 15}, {"head": Head.SEQ2SEQ}, 0, 14),
         ({"min_new_tokens": 40}, {"defaults": {"max_new_tokens": 30}}, 40, 40),
         ({"max_new_tokens": 3}, {"defaults": {"min_new_tokens": 30}}, 3, 3),
         ({}, {"defaults": {"max_new_tokens": 999}}, 0, 54),

@@ -1,16 +1,41 @@
 """Moves a transformers model's weights into the device's kernels, leaving the model able to run on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
-from deployments.model.engine.kernels.reference import Head, Kernels, Linear
-from deployments.model.engine.stack import Norm
+from deployments.model.engine.kernels.reference import Head, Kernels, Linear, Norm
+
+_ACTIVATIONS = {
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+class Unsupported(Exception):
+    """The stack cannot express this model. It is raised before any weight has moved."""
+
+
+def require_known(model: Any, model_types: Container[str]) -> None:
+    if model.config.model_type not in model_types or not type(model).__module__.startswith("transformers."):
+        raise Unsupported(f"the engine has no mapping for {type(model).__name__}")
+    if getattr(model.config, "quantization_config", None):
+        raise Unsupported("its weights are quantized")
+
+
+def activation_named(name: str) -> str:
+    if name not in _ACTIVATIONS:
+        raise Unsupported(f"the engine has no activation '{name}'")
+    return _ACTIVATIONS[name]
 
 
 class _Projection(nn.Module):
@@ -42,22 +67,15 @@ class Adopter:
         """`bias` is one that the model adds after its `lm_head`."""
         head = self.kernels.head(model.lm_head.weight.data, bias)
         # The model would add the bias a second time.
-        model.lm_head = _Projection(head.linear)
+        model.lm_head = _Projection(partial(head.linear.columns, part=slice(None)))
         if bias is not None:
             model.final_logits_bias = torch.zeros_like(bias)
         return head
 
     def norm(self, module: Any) -> Norm:
-        weight = module.weight.data
         if isinstance(module, nn.LayerNorm):
-            return partial(
-                F.layer_norm,
-                normalized_shape=weight.shape,
-                weight=weight,
-                bias=module.bias.data,
-                eps=module.eps,
-            )
-        return partial(self.kernels.rms_norm, weight=weight, eps=module.variance_epsilon)
+            return self.kernels.norm(module.weight.data, module.bias.data, module.eps)
+        return self.kernels.norm(module.weight.data, None, module.variance_epsilon)
 
 
 def _parameters(module: Any) -> tuple[Tensor, Tensor | None]:

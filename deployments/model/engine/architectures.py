@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional as F
 
-from deployments.model.engine.adoption import Adopter
+from deployments.model.engine.adoption import Adopter, Unsupported, activation_named, require_known
+from deployments.model.engine.blocks import BLOCK_SIZE
 from deployments.model.engine.kernels.reference import Head, Kernels
 from deployments.model.engine.stack import (
     CrossAttention,
@@ -20,44 +21,20 @@ from deployments.model.engine.stack import (
 
 Parts = tuple[Stack, Head, Stack | None]  # decoder, head, encoder
 
-_ACTIVATIONS = {
-    "relu": "relu",
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
-
-
-class Unsupported(Exception):
-    """The stack cannot express this model. It is raised before any weight has moved."""
-
 
 def adopt(model: Any, kernels: Kernels, context_length: int) -> Network:
     config = model.config
-    if config.model_type not in _ARCHITECTURES or not type(model).__module__.startswith("transformers."):
-        raise Unsupported(f"the engine has no mapping for {type(model).__name__}")
+    require_known(model, _ARCHITECTURES)
     if config.model_type in ("bart", "marian") and not config.is_encoder_decoder:
         raise Unsupported("it is the decoder alone of an encoder-decoder")
-    if getattr(config, "quantization_config", None):
-        raise Unsupported("its weights are quantized")
     if (getattr(config, "sliding_window", None) or context_length) < context_length:
         raise Unsupported("it has a sliding window")
-    device, dtype = model.device, model.dtype
-    return Network(kernels, device, dtype, *_ARCHITECTURES[config.model_type](model, Adopter(kernels)))
-
-
-def _activation(name: str) -> str:
-    if name not in _ACTIVATIONS:
-        raise Unsupported(f"the engine has no activation '{name}'")
-    return _ACTIVATIONS[name]
+    return Network(kernels, *_ARCHITECTURES[config.model_type](model, Adopter(kernels)), context_length)
 
 
 def _gpt2(model: Any, take: Adopter) -> Parts:
     config, body = model.config, model.transformer
-    activation = _activation(config.activation_function)
+    activation = activation_named(config.activation_function)
     heads = Heads(config.n_head, config.n_head, config.n_embd // config.n_head)
     layers: list[Layer] = []
     for block in body.h:
@@ -71,7 +48,7 @@ def _gpt2(model: Any, take: Adopter) -> Parts:
 
 def _llama(model: Any, take: Adopter) -> Parts:
     config, body = model.config, model.model
-    activation = _activation(config.hidden_act)
+    activation = activation_named(config.hidden_act)
     if body.rotary_emb.rope_type in ("dynamic", "longrope"):
         raise Unsupported("its rotary positions depend on the longest sequence in the batch")
     heads = Heads(config.num_attention_heads, config.num_key_value_heads, body.layers[0].self_attn.head_dim)
@@ -98,7 +75,7 @@ def _llama(model: Any, take: Adopter) -> Parts:
 
 def _t5(model: Any, take: Adopter) -> Parts:
     config = model.config
-    activation = _activation(config.dense_act_fn)
+    activation = activation_named(config.dense_act_fn)
     heads = Heads(config.num_heads, config.num_heads, config.d_kv)
 
     def sublayer(module: Any) -> SelfAttention | CrossAttention | FeedForward:
@@ -114,7 +91,7 @@ def _t5(model: Any, take: Adopter) -> Parts:
         return FeedForward(norm, up, take.linear(dense, "wo"), activation, gated)
 
     def stack(body: Any, output_scale: float) -> Stack:
-        reach = config.relative_attention_max_distance
+        reach = config.relative_attention_max_distance + BLOCK_SIZE
         bias = body.block[0].layer[0].SelfAttention.compute_bias(1, 2 * reach + 1, past_seen_tokens=reach)
         norm = take.norm(body.final_layer_norm)
         return Stack(
@@ -131,7 +108,7 @@ def _t5(model: Any, take: Adopter) -> Parts:
 
 def _bart(model: Any, take: Adopter) -> Parts:
     """Marian too: it scales its embeddings elsewhere, does not norm them, and has no position offset."""
-    activation = _activation(model.config.activation_function)
+    activation = activation_named(model.config.activation_function)
 
     def layer(block: Any, heads: Heads) -> Layer:
         own = block.self_attn

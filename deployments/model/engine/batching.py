@@ -1,77 +1,114 @@
 """Continuous batching: each step schedules, runs the network and samples."""
 
-from collections.abc import Callable
+import logging
 
+import torch
 from torch import Tensor
 
+from deployments.model.engine.beams import BeamSearch, advance_searches
 from deployments.model.engine.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from deployments.model.engine.job import Job
 from deployments.model.engine.runner import Runner
-from deployments.model.engine.sampler import NOT_FINITE
 from deployments.model.engine.scheduler import Chunk, Scheduler
-from deployments.model.engine.sequence import Job, Sequence
+from deployments.model.engine.sequence import Sequence, advance, isolated
 from deployments.model.engine.stack import Network
 from deployments.shared.errors import InferenceFailed, InvalidRequest, public
+from deployments.shared.options import GenerationOptions
+
+logger = logging.getLogger("ray.serve")
 
 _SCORED_AT_ONCE = 128  # prompt tokens: each needs a row as wide as the vocabulary
+_Row = Sequence | BeamSearch
 
 
 class Batcher:
     def __init__(self, network: Network, num_blocks: int, token_budget: int, max_running: int) -> None:
-        self.scheduler = Scheduler[Sequence](BlockPool(num_blocks), token_budget, max_running)
-        self._runner = Runner(network, num_blocks)
-        self._head = network.head
+        self.scheduler = Scheduler[_Row](BlockPool(num_blocks), token_budget, max_running)
+        self._runner = Runner(network, num_blocks, max_running)
+        self._head, self._kernels = network.head, network.kernels
+        self._rows: dict[Sequence, _Row] = {}  # a search is known by its first sequence
 
     @property
     def has_work(self) -> bool:
         return self.scheduler.has_work
 
+    @staticmethod
+    def can_run(options: GenerationOptions) -> bool:
+        reports = options.logprobs is not None or options.prompt_logprobs
+        return options.num_beams == 1 or (options.is_greedy and not reports and options.guidance_scale == 1)
+
     def add(self, job: Job) -> None:
-        capacity = self.scheduler.pool.num_blocks
+        options, capacity = job.work.options, self.scheduler.pool.num_blocks
+        rows: list[_Row] = list(job.unfinished)
         for sequence in job.unfinished:
-            longest = sequence.decoder_length + sequence.prompt.max_new_tokens
-            if (needed := blocks_for(longest) + blocks_for(len(sequence.source))) > capacity:
+            room = (capacity - blocks_for(len(sequence.source))) * BLOCK_SIZE - sequence.decoder_length
+            if (
+                not sequence.prompt.is_fixed
+                and sequence.prompt.min_new_tokens < room < sequence.prompt.max_new_tokens
+            ):
+                sequence.prompt = sequence.prompt._replace(max_new_tokens=room)
+            new = sequence.prompt.max_new_tokens
+            needed = blocks_for(sequence.decoder_length + new) + blocks_for(len(sequence.source))
+            if (needed := needed + (options.num_beams - 1) * (blocks_for(new) + 1)) > capacity:
                 raise InvalidRequest(
                     f"The request needs room for {needed * BLOCK_SIZE} tokens, and the model's whole "
                     f"cache holds {capacity * BLOCK_SIZE}"
                 )
-        for sequence in job.unfinished:
-            self.scheduler.add(sequence)
+            sequence.processors  # noqa: B018 - built here, where a failure is this job's alone
+        if options.num_beams > 1:
+            count = options.num_return_sequences
+            rows = [BeamSearch(job.unfinished[first : first + count]) for first in range(0, len(rows), count)]
+        for row in rows:
+            self._rows[_sequences(row)[0]] = row
+            self.scheduler.add(row)
 
     def remove(self, sequence: Sequence) -> None:
-        self.scheduler.remove(sequence)
+        if row := self._rows.pop(sequence, None):
+            self.scheduler.remove(row)
 
     def step(self) -> list[Sequence]:
         """Returns the sequences that it worked on."""
-        chunks = self.scheduler.schedule()
+        if not (chunks := self.scheduler.schedule()):
+            return []
         try:
             self._advance(chunks)
+        except torch.OutOfMemoryError:
+            self._back_off(chunks)
         except Exception as error:
             failure = public(error)
             for chunk in chunks:
                 chunk.row.job.error = failure
-        return [chunk.row for chunk in chunks]
+        return [sequence for chunk in chunks for sequence in _sequences(chunk.row)]
 
-    def _advance(self, chunks: list[Chunk[Sequence]]) -> None:
-        hidden, offsets = self._runner.run(chunks)
+    def _advance(self, chunks: list[Chunk[_Row]]) -> None:
+        hidden, places = self._runner.run(chunks)
+        self.scheduler.commit(chunks)
         by_argmax: dict[Sequence, int] = {}
         by_logits: dict[Sequence, int] = {}
-        for (sequence, start, end), offset in zip(chunks, offsets, strict=True):
-            if sequence.needs_prompt_scores:
-                _isolated(self._score_prompt, sequence, hidden[offset : offset + end - start], start)
-            if end == len(sequence.tokens):
-                (by_argmax if sequence.is_argmax else by_logits)[sequence] = offset + end - start - 1
+        searches: dict[BeamSearch, range] = {}
+        for (row, start, end), place in zip(chunks, places, strict=True):
+            if isinstance(row, BeamSearch):
+                if end == len(row.tokens):
+                    searches[row] = range(place.start, place.stop)
+                continue
+            if row.needs_every_state:
+                with isolated(row.job):
+                    self._score_prompt(row, hidden[place], start)
+            if end == len(row.tokens):
+                (by_argmax if row.wants_argmax else by_logits)[row] = place.stop - 1
         if by_argmax:
-            tokens = self._head.argmax(hidden[list(by_argmax.values())])
-            for sequence, token_id in zip(by_argmax, tokens, strict=True):
-                if token_id is None:
-                    sequence.job.error = InferenceFailed(NOT_FINITE)
+            token_ids = self._head.argmax(hidden[list(by_argmax.values())]).tolist()
+            for (sequence, index), token_id in zip(by_argmax.items(), token_ids, strict=True):
+                if sequence.may_take(token_id):
+                    with isolated(sequence.job):
+                        sequence.append(token_id)
                 else:
-                    _isolated(Sequence.append, sequence, token_id)
+                    by_logits[sequence] = index
         if by_logits:
-            for sequence, logits in zip(
-                by_logits, self._head.logits(hidden[list(by_logits.values())]), strict=True
-            ):
-                _isolated(Sequence.sample, sequence, logits)
+            advance(list(by_logits), self._head.logits(hidden[list(by_logits.values())]), self._kernels)
+        if searches:
+            logits = self._head.logits(hidden[[index for indexes in searches.values() for index in indexes]])
+            advance_searches(list(searches), logits, self.scheduler)
 
     def _score_prompt(self, sequence: Sequence, hidden: Tensor, start: int) -> None:
         # The state at one position predicts the token at the next.
@@ -79,10 +116,26 @@ class Batcher:
         for first in range(0, len(unscored), _SCORED_AT_ONCE):
             sequence.score_prompt(self._head.logits(unscored[first : first + _SCORED_AT_ONCE]))
 
+    def _back_off(self, chunks: list[Chunk[_Row]]) -> None:
+        """The device ran out of memory: sets the step's rows back, and takes smaller steps from now on."""
+        scheduler = self.scheduler
+        torch.cuda.empty_cache()
+        if len(chunks) == 1 and (chunks[0].end - chunks[0].start == 1):
+            chunks[0].row.job.error = InferenceFailed(
+                "Even alone, the request does not fit in the device's memory"
+            )
+            return
+        for chunk in reversed(chunks):
+            if not _sequences(chunk.row)[0].finish_reason:
+                scheduler.preempt(chunk.row)
+        scheduler.token_budget = max(
+            sum(end - start + (0 if start else len(row.source)) for row, start, end in chunks) // 2, 1
+        )
+        scheduler.max_running = min(scheduler.max_running, scheduler.token_budget)
+        logger.warning(
+            f"Out of memory: steps now take at most {scheduler.token_budget} tokens; see cache_gib"
+        )
 
-def _isolated(action: Callable[..., None], sequence: Sequence, *args: object) -> None:
-    """One sequence's failure ends its own job and no other."""
-    try:
-        action(sequence, *args)
-    except Exception as error:
-        sequence.job.error = public(error)
+
+def _sequences(row: _Row) -> list[Sequence]:
+    return row.sequences if isinstance(row, BeamSearch) else [row]

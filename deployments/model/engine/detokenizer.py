@@ -1,8 +1,12 @@
 """Token ids to text, piece by piece, so that the pieces add up to the text of the whole."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
+import llguidance.hf
+
+from deployments.shared.errors import InvalidRequest
 from deployments.shared.messages import Token
 
 _INCOMPLETE = "\ufffd"
@@ -17,6 +21,13 @@ class Vocabulary:
         self._size = len(tokenizer)
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._tokens: dict[int, Token] = {}
+        self.for_grammars = lru_cache(maxsize=2)(self._for_grammars)
+
+    def _for_grammars(self, end_ids: tuple[int, ...]) -> Any:
+        try:
+            return llguidance.hf.from_tokenizer(self.tokenizer, eos_token=list(end_ids))
+        except ValueError as error:
+            raise InvalidRequest(f"This model's tokenizer cannot follow a JSON schema: {error}") from None
 
     def decode(self, token_ids: list[int]) -> str:
         # A model's output layer is often padded past the tokenizer's last id.

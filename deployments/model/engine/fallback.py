@@ -1,4 +1,4 @@
-"""Runs what the batcher cannot through transformers' `generate`: other architectures, and beam search.
+"""Runs what the batcher cannot through transformers' `generate`: other architectures, and sampled beams.
 
 Each call is a coroutine on the engine's thread that gives way after every token, and between layers once
 its time is up. A thread of its own would bring a second OpenMP team to fight the batcher's for the cores.
@@ -16,11 +16,11 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from deployments.model.engine.processors import build_processors
-from deployments.model.engine.sampler import NOT_FINITE, seed_at
-from deployments.model.engine.sequence import Job, Sequence
+from deployments.model.engine.job import Job
+from deployments.model.engine.kernels.reference import Kernels
+from deployments.model.engine.sampler import NOT_FINITE, score_tokens, seed_at
+from deployments.model.engine.sequence import Sequence, advance
 from deployments.shared.errors import InferenceFailed, public
-from deployments.shared.messages import FinishReason
 
 MAX_RUNNING = 4  # each has a cache of its own, outside the memory budget
 TIME_SLICE_S = 0.05
@@ -58,7 +58,7 @@ class Fallback:
         return bool(self._running or self._waiting)
 
     def add(self, job: Job) -> None:
-        options = job.generation.options
+        options = job.work.options
         run, size = (
             (self._search, options.num_return_sequences) if options.num_beams > 1 else (self._follow, 1)
         )
@@ -96,7 +96,7 @@ class Fallback:
         """`generate` keeps the model's cache, and is made to follow the tokens that our sampler picks."""
 
         def pick(_: Tensor, scores: Tensor) -> Tensor:
-            sequence.sample(scores[0])
+            advance([sequence], scores, Kernels(scores.device, scores.dtype))
             getcurrent().parent.switch()
             forced = torch.full_like(scores, -torch.inf)
             forced[0, sequence.tokens[-1]] = 0
@@ -107,7 +107,7 @@ class Fallback:
 
     def _search(self, *sequences: Sequence) -> None:
         first = sequences[0]
-        options, prompt = first.options, first.prompt
+        options = first.options
 
         def give_way(input_ids: Tensor, scores: Tensor) -> Tensor:
             if scores.isnan().any():
@@ -118,12 +118,12 @@ class Fallback:
             generator = (
                 torch.cuda.default_generators[scores.device.index] if cuda else torch.default_generator
             )
-            generator.manual_seed(seed_at(first.job.generation.seed, 0, input_ids.shape[1]))
+            generator.manual_seed(seed_at(first.job.work.seed, 0, input_ids.shape[1]))
             return scores
 
         def has_ended(input_ids: Tensor, *_: object, **__: object) -> Tensor:
             generated = input_ids[:, first.decoder_length :].tolist()
-            if first.job.is_out_of_time:
+            if first.is_out_of_time:
                 return input_ids.new_ones(len(generated), dtype=torch.bool)
             return torch.tensor([first.would_stop(tokens) for tokens in generated], device=input_ids.device)
 
@@ -135,8 +135,7 @@ class Fallback:
             }
         if options.eos_token_id and not options.ignore_eos:
             config |= {"eos_token_id": options.eos_token_id, "pad_token_id": options.eos_token_id[0]}
-        processors = build_processors(self._model, options, prompt, first.decoder_length)
-        processors.append(give_way)
+        processors = LogitsProcessorList([*first.processors, give_way])
         output = self._generate(first, config, processors, StoppingCriteriaList([has_ended]))
         lengths = (output.beam_indices >= 0).sum(1).tolist()
         for sequence, tokens, length in zip(sequences, output.sequences.tolist(), lengths, strict=True):
@@ -144,12 +143,11 @@ class Fallback:
             self._replay(sequence, tokens[: first.decoder_length + length])
 
     def _generate(self, sequence: Sequence, config: dict[str, Any], processors: Any, criteria: Any) -> Any:
-        input_ids = torch.tensor([sequence.prompt.token_ids], device=self._model.device)
+        inputs = _inputs(self._model, sequence.tokens, sequence.source)
         return self._model.generate(
-            input_ids,
-            attention_mask=torch.ones_like(input_ids),
+            **inputs,
             generation_config=GenerationConfig(
-                max_new_tokens=max(sequence.prompt.max_new_tokens, 1),
+                max_new_tokens=max(sequence.prompt.max_new_tokens - sequence.num_generated, 1),
                 decoder_start_token_id=sequence.options.decoder_start_token_id,
                 return_dict_in_generate=True,
                 **config,
@@ -159,22 +157,23 @@ class Fallback:
         )
 
     def _replay(self, sequence: Sequence, tokens: list[int]) -> None:
-        """Passes a finished beam through the sequence, which makes its text and applies stop strings."""
-        scored = sequence.options.logprobs is not None
-        logits = stock_logits(self._model, tokens[:-1], sequence.source) if scored else None
-        for position in range(sequence.decoder_length, len(tokens)):
-            if not sequence.finish_reason and sequence.prompt.max_new_tokens:
-                sequence.append(tokens[position], None if logits is None else logits[position - 1])
-        if not sequence.finish_reason:
-            sequence.report(FinishReason.TIME if sequence.job.is_out_of_time else FinishReason.LENGTH)
+        generated, scored = tokens[sequence.decoder_length :], None
+        if (alternatives := sequence.options.logprobs) is not None:
+            logits = stock_logits(self._model, tokens[:-1], sequence.source)[sequence.decoder_length - 1 :]
+            scored = score_tokens(logits, generated, alternatives, sequence.vocabulary)
+        sequence.finish_as(generated, scored)
 
     def _score_prompt(self, sequence: Sequence) -> None:
-        if sequence.needs_prompt_scores:
+        if sequence.needs_every_state:
             sequence.score_prompt(stock_logits(self._model, sequence.prompt.token_ids[:-1], []))
 
 
 def stock_logits(model: Any, tokens: list[int], source: list[int]) -> Tensor:
     """transformers' own forward pass: [tokens, vocabulary]."""
+    return model(**_inputs(model, tokens, source), use_cache=False).logits[0]
+
+
+def _inputs(model: Any, tokens: list[int], source: list[int]) -> dict[str, Tensor]:
     inputs = {"input_ids": source, "decoder_input_ids": tokens} if source else {"input_ids": tokens}
     tensors = {name: torch.tensor([ids], device=model.device) for name, ids in inputs.items()}
-    return model(**tensors, attention_mask=torch.ones_like(tensors["input_ids"]), use_cache=False).logits[0]
+    return tensors | {"attention_mask": torch.ones_like(tensors["input_ids"])}

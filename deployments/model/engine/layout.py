@@ -1,7 +1,7 @@
 """Where a step's packed tokens lie, and which keys each of them attends to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -43,45 +43,76 @@ class Layout:
     causal: bool
     device: torch.device
     dtype: torch.dtype
-    # T5's bias for each distance from query to key, clamped: [heads, 2 * max_distance + 1].
+    # The bias for each distance from query to key: [heads, 2 * reach + 1]. It is level over its outer
+    # BLOCK_SIZE entries on each side, and from there on.
     distance_bias: Tensor | None = None
+    min_table_width: int = 0
+    _tiles: dict[tuple[int, int], NDArray[np.int64]] = field(default_factory=dict)
+    _copies: dict[int, Tensor] = field(default_factory=dict)
+
+    def on_device(self, array: NDArray[np.int64]) -> Tensor:
+        """One of this layout's arrays, copied once for all layers."""
+        if id(array) not in self._copies:
+            self._copies[id(array)] = torch.from_numpy(array).to(self.device, non_blocking=True)
+        return self._copies[id(array)]
+
+    def refill(self, other: "Layout") -> None:
+        """Writes the arrays of another layout of as many decodes over this one's copies on the device."""
+        pairs = [(self.block_table, other.block_table), (self.new_slots, other.new_slots)]
+        for own, new in pairs + [(tiles, other.tiles(*key)) for key, tiles in self._tiles.items()]:
+            if id(own) in self._copies:
+                self._copies[id(own)][..., : new.shape[-1]].copy_(torch.from_numpy(new), non_blocking=True)
+
+    def tiles(self, group: int, size: int) -> NDArray[np.int64]:
+        """The attention's work, in pieces of at most `size` rows. Each query has `group` rows.
+
+        [tiles, 6]: the span, its first token, the tile's first row in it, the tile's rows, the position
+        of the span's first query, and its number of keys.
+        """
+        if (group, size) not in self._tiles:
+            tiles, token = [], 0
+            for index, (queries, keys, _) in enumerate(self.spans):
+                for first in range(0, queries * group, size):
+                    tiles.append(
+                        (index, token, first, min(size, queries * group - first), keys - queries, keys)
+                    )
+                token += queries
+            self._tiles[group, size] = np.array(tiles, np.int64)
+        return self._tiles[group, size]
 
     @cached_property
     def num_decodes(self) -> int:
         return sum(span.num_queries == 1 for span in self.spans)
 
     @cached_property
-    def lengths(self) -> NDArray[np.int32]:
-        return np.array([span.num_keys for span in self.spans[: self.num_decodes]], np.int32)
-
-    @cached_property
-    def block_table(self) -> NDArray[np.int32]:
-        """[decodes, blocks]. What lies past a row's length belongs to others and must not be read."""
-        table = np.zeros((self.num_decodes, blocks_for(int(self.lengths.max()))), np.int32)
-        for row, span in zip(table, self.spans, strict=False):
+    def block_table(self) -> NDArray[np.int64]:
+        """[spans, blocks]. What lies past a span's keys belongs to others and must not be read."""
+        width = max(blocks_for(max(span.num_keys for span in self.spans)), self.min_table_width)
+        table = np.zeros((len(self.spans), width), np.int64)
+        for row, span in zip(table, self.spans, strict=True):
             used = blocks_for(span.num_keys)
             row[:used] = span.blocks[:used]
         return table
 
     @cached_property
-    def new_slots(self) -> Tensor:
+    def new_slots(self) -> NDArray[np.int64]:
         """The cache slot of each packed token."""
         slots = [
             span.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
             for span in self.spans
             for position in range(span.num_keys - span.num_queries, span.num_keys)
         ]
-        return torch.from_numpy(np.array(slots, np.int64)).to(self.device)
+        return np.array(slots, np.int64)
 
     @cached_property
     def padded_decodes(self) -> tuple[Tensor, Tensor]:
         """Slots [decodes, keys] and their additive mask [decodes, heads or 1, 1, keys]."""
-        last = torch.from_numpy(self.lengths).to(self.device)[:, None] - 1
-        positions = torch.arange(int(self.lengths.max()), device=self.device)
+        lengths = [span.num_keys for span in self.spans[: self.num_decodes]]
+        last = torch.tensor(lengths, device=self.device)[:, None] - 1
+        positions = torch.arange(max(lengths), device=self.device)
         # Padding repeats the row's own last key: a mask would not hide a stranger's NaN.
         own = torch.minimum(positions, last)
-        table = torch.from_numpy(self.block_table).to(self.device)
-        slots = table.gather(1, own // BLOCK_SIZE) * BLOCK_SIZE + own % BLOCK_SIZE
+        slots = self.on_device(self.block_table).gather(1, own // BLOCK_SIZE) * BLOCK_SIZE + own % BLOCK_SIZE
         return slots, self._mask(positions - last, causal=True).transpose(0, 1)[:, :, None]
 
     @cached_property

@@ -1,26 +1,35 @@
 """From a checkpoint to a warm engine, whose results were checked against transformers' own."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from deployments.model.engine import memory
-from deployments.model.engine.architectures import Unsupported, adopt
+from deployments.model.engine.adoption import Unsupported
+from deployments.model.engine.architectures import adopt
 from deployments.model.engine.batching import Batcher
 from deployments.model.engine.blocks import blocks_for
+from deployments.model.engine.checkpoint import choose_precision, load_model, load_sentence_transformer
 from deployments.model.engine.detokenizer import Vocabulary
-from deployments.model.engine.engine import Engine
+from deployments.model.engine.encoders.engine import EncoderEngine
+from deployments.model.engine.encoders.network import PackedEncoder, StockEncoder
+from deployments.model.engine.encoders.readouts import Reader
+from deployments.model.engine.engine import GenerationEngine
 from deployments.model.engine.fallback import stock_logits
-from deployments.model.engine.kernels import has_native_bfloat16, select_kernels
+from deployments.model.engine.job import Engine
+from deployments.model.engine.kernels import select_kernels, weights_dtype
 from deployments.model.engine.kernels.reference import Kernels
 from deployments.model.engine.runner import Runner, bytes_per_block
 from deployments.model.engine.scheduler import Chunk, Row
 from deployments.model.engine.stack import Network
-from deployments.shared.cards import ModelCard, Resources
+from deployments.shared.cards import Head, ModelCard, Resources
 from deployments.shared.errors import ConfigError
+from deployments.shared.messages import Segment
+from deployments.shared.options import MAX_BEAMS
 from deployments.shared.settings import EngineSettings
 
 logger = logging.getLogger("ray.serve")
@@ -30,83 +39,126 @@ _PROBE = (
     "stone channel, turned the wheel, and left again without much noise. Who built it? Nobody in the "
     'village could say, though Mrs. Hale, born in 1931, once told me: "It was here before the church."'
 )
-# The largest difference in logits that rounding explains, as a share of the largest logit.
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+# The largest difference in output that rounding explains, as a share of the largest value.
+_TOLERANCE = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1, "int8": 4e-1}
 
 
 def load_engine(
     card: ModelCard, settings: EngineSettings, resources: Resources, kernels: Kernels | None = None
 ) -> Engine:
+    """Tries the device's kernels, then the reference kernels, then transformers' own code."""
     device = torch.device(resources.device)
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ConfigError(f"Model '{card.name}' is placed on a GPU, but torch finds no CUDA device there")
     if resources.threads:
         torch.set_num_threads(resources.threads)
-    vocabulary = Vocabulary(AutoTokenizer.from_pretrained(**card.checkpoint.arguments()))
-    dtype = _choose_dtype(card, settings.dtype, device)
-    model = _load_model(card, dtype, device)
-
-    probe = vocabulary.tokenizer.encode(_PROBE)[: card.context_length]
-    source = probe if card.is_encoder_decoder else []
-    expected = stock_logits(model, probe, source).float()
-    batcher = None
-    try:
-        network = adopt(model, kernels or select_kernels(device, dtype), card.context_length)
-        hidden = _probe(network, Row(tokens=probe, source=source))
-        difference = (network.head.logits(hidden) - expected).abs().max() / expected.abs().max()
-        if not difference <= _TOLERANCE[dtype]:
-            model = _load_model(card, dtype, device)
-            raise Unsupported(f"the engine's logits differ from transformers' by {difference:.1%}")
-        network.head.calibrate(hidden[1:])
-        network.head.argmax(hidden)
-        batcher = _batcher(network, card, settings, resources)
-    except Unsupported as reason:
-        logger.warning(f"Model '{card.name}' runs through transformers' generate, unbatched: {reason}")
+    loader = _Loader(card, settings, resources)
+    build = loader.generator if card.generates else loader.encoder
+    attempts: list[Callable[[], Kernels]] = [
+        lambda: kernels or select_kernels(device, loader.precision),
+        lambda: Kernels(device, loader.dtype),
+    ]
+    engine = None
+    for make_kernels in attempts:
+        try:
+            engine = build(make_kernels())
+            break
+        except (ConfigError, OSError):
+            raise
+        except Exception as error:
+            if loader.precision == "int8":
+                raise ConfigError(f"Model '{card.name}' cannot run in int8: {error}") from None
+            if isinstance(error, Unsupported) or make_kernels is attempts[-1]:
+                logger.warning(f"Model '{card.name}' runs through transformers' own code, unbatched: {error}")
+                break
+            logger.warning(
+                f"Model '{card.name}' runs on the reference kernels, since the fast ones failed: {error!r}"
+            )
+    engine = engine or build(None)
     memory.settle(device)
-    logger.info(f"Model '{card.name}' is ready on {device}, in {str(dtype).removeprefix('torch.')}")
-    return Engine(model, vocabulary, batcher)
+    logger.info(f"Model '{card.name}' is ready on {device}, in {loader.precision}")
+    return engine
 
 
-def _choose_dtype(card: ModelCard, asked: str, device: torch.device) -> torch.dtype:
-    if asked == "float16" and device.type == "cpu":
-        raise ConfigError(f"Model '{card.name}': dtype float16 needs a GPU; use bfloat16 or float32")
-    if asked != "auto":
-        return getattr(torch, asked)
-    stored = AutoConfig.from_pretrained(**card.checkpoint.arguments()).dtype
-    native = {torch.bfloat16: has_native_bfloat16(device), torch.float16: device.type == "cuda"}
-    return stored if native.get(stored) else torch.float32
+class _Loader:
+    """Each attempt loads the weights afresh, because adopting them takes them out of the model."""
+
+    def __init__(self, card: ModelCard, settings: EngineSettings, resources: Resources) -> None:
+        self._card, self._settings, self._resources = card, settings, resources
+        self._device = torch.device(resources.device)
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(**card.checkpoint.arguments())
+        self._probe = self._tokenizer.encode(_PROBE)[: card.context_length]
+        self._token_budget = settings.max_batch_tokens or (4096 if self._device.type == "cuda" else 512)
+        self.precision = choose_precision(card, settings.dtype, self._device)
+        self.dtype = weights_dtype(self.precision)
+
+    def generator(self, kernels: Kernels | None) -> Engine:
+        card, batcher = self._card, None
+        model = load_model(card, self.dtype, self._device)
+        if kernels:
+            source = self._probe if card.is_encoder_decoder else []
+            expected = stock_logits(model, self._probe, source)
+            network = adopt(model, kernels, card.context_length)
+            hidden = _states(network, _Probe(tokens=self._probe, source=source))
+            self._compare(network.head.logits(hidden), expected)
+            network.head.calibrate(hidden[1:])
+            network.head.argmax(hidden)
+            kernels.keep_likeliest(torch.ones(1, 2, device=self._device), [1], [0.5])
+            batcher = self._batcher(network)
+            memory.own_weights(model)
+        return GenerationEngine(model, Vocabulary(self._tokenizer), batcher)
+
+    def encoder(self, kernels: Kernels | None) -> Engine:
+        card, mask_id = self._card, self._tokenizer.mask_token_id
+        if card.head is Head.POOLED:
+            model, pooling = load_sentence_transformer(card, self.dtype, self._device)
+        else:
+            model, pooling = load_model(card, self.dtype, self._device), []
+        encoder = StockEncoder(model, card.head, mask_id, pooling)
+        if kernels:
+            masked = [*self._probe[:3], mask_id or 0, *self._probe[4:]]
+            segments = [Segment(masked[:7]), Segment(masked)]
+            expected = torch.cat(encoder(segments))
+            encoder = PackedEncoder(encoder, kernels)
+            self._compare(torch.cat(encoder(segments)), expected)
+            memory.own_weights(model)
+        return EncoderEngine(encoder, Reader(card, model, self._tokenizer), self._token_budget)
+
+    def _compare(self, actual: Tensor, expected: Tensor) -> None:
+        difference = (actual.float() - expected.float()).abs().max() / expected.abs().max()
+        if not difference <= _TOLERANCE[self.precision]:
+            raise ArithmeticError(f"the engine's output differs from transformers' by {difference:.1%}")
+
+    def _batcher(self, network: Network) -> Batcher:
+        card, settings = self._card, self._settings
+        max_running = min(
+            settings.max_batch_size or (256 if self._device.type == "cuda" else 128), self._token_budget
+        )
+        if settings.cache_gib:
+            budget = int(settings.cache_gib * 2**30)
+        else:
+            budget = memory.default_cache_bytes(self._device, self._resources.gpu_share)
+        most_useful = (
+            max(max_running, MAX_BEAMS)
+            * (blocks_for(card.context_length) + 1)
+            * (2 if network.encoder else 1)
+        )
+        num_blocks = min(budget // bytes_per_block(network), most_useful)
+        if num_blocks < 2:
+            raise ConfigError(
+                f"Model '{card.name}' has no memory left for its KV cache; see cache_gib and num_gpus"
+            )
+        return Batcher(network, num_blocks, self._token_budget, max_running)
 
 
-def _load_model(card: ModelCard, dtype: torch.dtype, device: torch.device) -> Any:
-    auto = AutoModelForSeq2SeqLM if card.is_encoder_decoder else AutoModelForCausalLM
-    model, report = auto.from_pretrained(**card.checkpoint.arguments(), dtype=dtype, output_loading_info=True)
-    if missing := sorted(report["missing_keys"]):
-        # transformers would fill them with random numbers.
-        raise ConfigError(f"Model '{card.name}': the checkpoint lacks the weights {', '.join(missing[:5])}")
-    return model.to(device).eval().requires_grad_(False)
+class _Probe(Row):
+    needs_every_state = True
 
 
-def _probe(network: Network, row: Row) -> Tensor:
+def _states(network: Network, row: Row) -> Tensor:
     """The row's hidden states, by way of a prefill, a later chunk and a decode step."""
     length, needed = len(row.tokens), blocks_for(len(row.tokens))
     row.blocks, row.source_blocks = list(range(needed)), list(range(needed, 2 * needed))
-    runner = Runner(network, 2 * needed)
+    runner = Runner(network, 2 * needed, 1)
     chunks = [Chunk(row, 0, length // 2), Chunk(row, length // 2, length - 1), Chunk(row, length - 1, length)]
     return torch.cat([runner.run([chunk])[0][: chunk.end - chunk.start] for chunk in chunks])
-
-
-def _batcher(network: Network, card: ModelCard, settings: EngineSettings, resources: Resources) -> Batcher:
-    on_gpu = network.device.type == "cuda"
-    max_running = settings.max_batch_size or (256 if on_gpu else 128)
-    token_budget = settings.max_batch_tokens or (4096 if on_gpu else 512)
-    if settings.cache_gib:
-        budget = int(settings.cache_gib * 2**30)
-    else:
-        budget = memory.default_cache_bytes(network.device, resources.gpu_share)
-    most_useful = max_running * blocks_for(card.context_length) * (2 if network.encoder else 1)
-    num_blocks = min(budget // bytes_per_block(network), most_useful)
-    if num_blocks < 2:
-        raise ConfigError(
-            f"Model '{card.name}' has no memory left for its KV cache; see cache_gib and num_gpus"
-        )
-    return Batcher(network, num_blocks, token_budget, min(max_running, token_budget))

@@ -20,6 +20,13 @@ def default_cache_bytes(device: torch.device, gpu_share: float) -> int:
     return int(min(total * gpu_share * _GPU_USABLE - torch.cuda.memory_allocated(device), free * _GPU_USABLE))
 
 
+def own_weights(model: torch.nn.Module) -> None:
+    """Copies the few weights that the kernels did not take, so that the mapped checkpoint file can go."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.device.type == "cpu":
+            tensor.data = tensor.data.clone()
+
+
 def settle(device: torch.device) -> None:
     """Returns what loading left behind, and from here on keeps freed activations for the next step."""
     gc.collect()

@@ -1,7 +1,7 @@
-"""Runs the network over a step's chunks, on the paged KV cache."""
+"""Runs a network over a step's packed tokens."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -9,72 +9,98 @@ import torch
 from torch import Tensor
 
 from deployments.model.engine.blocks import BLOCK_SIZE, blocks_for
+from deployments.model.engine.graphs import DecodeGraphs
+from deployments.model.engine.kernels.reference import Kernels
 from deployments.model.engine.layout import Layout, Span
 from deployments.model.engine.scheduler import Chunk, Row
 from deployments.model.engine.stack import Network, Stack
 
 
 def bytes_per_block(network: Network) -> int:
-    heads = network.decoder.heads
-    return len(network.decoder.layers) * BLOCK_SIZE * 2 * heads.kv_count * heads.dim * network.dtype.itemsize
+    heads, size = network.decoder.heads, network.kernels.cache_dtype.itemsize
+    return len(network.decoder.layers) * BLOCK_SIZE * 2 * heads.kv_count * heads.dim * size
+
+
+def _pack(kernels: Kernels, *rows: Sequence[Sequence[int]]) -> Tensor:
+    """[rows, tokens], from each row's run for each sequence."""
+    flat = [list(chain.from_iterable(runs)) for runs in rows]
+    packed = np.zeros((len(flat), kernels.padded(len(flat[0]))), np.int64)
+    packed[:, : len(flat[0])] = flat
+    return torch.from_numpy(packed).to(kernels.device, non_blocking=True)
+
+
+class EncoderRunner:
+    def __init__(self, stack: Stack, kernels: Kernels) -> None:
+        self._stack, self._kernels = stack, kernels
+        # A layer's keys are not needed after it, so all layers use one cache.
+        self._cache = torch.empty(0)
+
+    def run(self, token_ids: list[list[int]], *more: list[list[int]]) -> Tensor:
+        """The sequences' final states, end to end. Sequences of one token must come first."""
+        stack, kernels = self._stack, self._kernels
+        bounds = list(accumulate((blocks_for(len(tokens)) for tokens in token_ids), initial=0))
+        if bounds[-1] > len(self._cache):
+            self._cache = kernels.new_cache(2 * bounds[-1], stack.heads.kv_count, stack.heads.dim)
+        spans = [
+            Span(len(tokens), len(tokens), range(*bounds[i : i + 2])) for i, tokens in enumerate(token_ids)
+        ]
+        inputs = _pack(kernels, token_ids, [range(len(tokens)) for tokens in token_ids], *more)
+        layout = Layout(spans, False, kernels.device, kernels.dtype, stack.distance_bias)
+        return stack(kernels, inputs, [self._cache] * len(stack.layers), layout)
 
 
 class Runner:
-    def __init__(self, network: Network, num_blocks: int) -> None:
+    """For generation, on the paged KV cache."""
+
+    def __init__(self, network: Network, num_blocks: int, max_rows: int) -> None:
         self.network = network
-        # Cross-attention keys have the decoder's shape, so they share its cache.
-        self._caches = [self._new_cache(network.decoder, num_blocks) for _ in network.decoder.layers]
-
-    def run(self, chunks: Sequence[Chunk[Any]]) -> tuple[Tensor, list[int]]:
-        """The final hidden states of the chunks' tokens, and where in them each chunk starts."""
-        network = self.network
-        if network.encoder and (admitted := [row for row, start, _ in chunks if start == 0]):
-            self._encode(network.encoder, admitted)
-        order = sorted(range(len(chunks)), key=lambda i: chunks[i].end - chunks[i].start > 1)
-        packed = [chunks[i] for i in order]
-        spans = [Span(end - start, end, row.blocks) for row, start, end in packed]
-        cross_layout = None
-        if network.encoder:
-            cross = [Span(end - start, len(row.source), row.source_blocks) for row, start, end in packed]
-            cross_layout = Layout(cross, False, network.device, network.dtype)
-        hidden = network.decoder(
-            network.kernels,
-            *self._pack([(row.tokens[start:end], start) for row, start, end in packed]),
-            self._caches,
-            Layout(spans, True, network.device, network.dtype, network.decoder.distance_bias),
-            cross_layout,
-        )
-        starts = dict(zip(order, accumulate((span.num_queries for span in spans), initial=0), strict=False))
-        return hidden, [starts[i] for i in range(len(chunks))]
-
-    def _encode(self, encoder: Stack, rows: list[Row]) -> None:
-        network = self.network
-        rows = sorted(rows, key=lambda row: len(row.source) > 1)
-        # An encoder layer's keys are not needed after it, so all of them use one scratch cache.
-        ends = list(accumulate(blocks_for(len(row.source)) for row in rows))
-        spans = [
-            Span(len(row.source), len(row.source), range(end - blocks_for(len(row.source)), end))
-            for row, end in zip(rows, ends, strict=True)
+        kernels, heads = network.kernels, network.decoder.heads
+        # Cross-attention keys have the decoder's shape, and share its cache. The graphs use one more block.
+        self._caches = [
+            kernels.new_cache(num_blocks + 1, heads.kv_count, heads.dim) for _ in network.decoder.layers
         ]
-        encoded = encoder(
-            network.kernels,
-            *self._pack([(row.source, 0) for row in rows]),
-            [self._new_cache(encoder, ends[-1])] * len(encoder.layers),
-            Layout(spans, False, network.device, network.dtype, encoder.distance_bias),
+        self._encoder = network.encoder and EncoderRunner(network.encoder, kernels)
+        self._graphs = DecodeGraphs(network, self._caches, max_rows) if kernels.can_capture else None
+
+    def run(self, chunks: Sequence[Chunk[Any]]) -> tuple[Tensor, list[slice]]:
+        """Final hidden states, and each chunk's rows in them: its beams' last tokens, or every token."""
+        network, kernels = self.network, self.network.kernels
+        self._copy_blocks(chunks)
+        if self._encoder and (admitted := [row for row, start, _ in chunks if start == 0]):
+            self._encode(self._encoder, admitted)
+        spans, cross, tokens, positions, wanted = [], [], [], [], []
+        places, num_packed = [slice(0)] * len(chunks), 0
+        for index in sorted(range(len(chunks)), key=lambda i: chunks[i].end - chunks[i].start > 1):
+            (row, start, end), first = chunks[index], len(wanted)
+            for beam in row.beams:
+                spans.append(Span(end - start, end, beam.blocks))
+                cross.append(Span(end - start, len(row.source), row.source_blocks))
+                tokens.append(beam.tokens[start:end])
+                positions.append(range(start, end))
+                num_packed += end - start
+                wanted += range(num_packed - (end - start if row.needs_every_state else 1), num_packed)
+            places[index] = slice(first, len(wanted))
+        inputs = _pack(kernels, tokens, positions)
+        if self._graphs and num_packed == len(spans) <= self._graphs.max_rows:
+            return self._graphs.run(inputs, spans, cross), places
+        selection = None if len(wanted) == num_packed else _pack(kernels, [wanted])[0]
+        return network.decoder(
+            kernels, inputs, self._caches, *network.layouts(spans, cross), selection
+        ), places
+
+    def _copy_blocks(self, chunks: Sequence[Chunk[Any]]) -> None:
+        if copies := [pair for chunk in chunks for pair in chunk.row.copies]:
+            sources, targets = torch.tensor(copies).T.to(self.network.kernels.device, non_blocking=True)
+            for cache in self._caches:
+                cache.index_copy_(0, targets, cache.index_select(0, sources))
+            for chunk in chunks:
+                chunk.row.copies = []
+
+    def _encode(self, encoder: EncoderRunner, rows: list[Row]) -> None:
+        kernels = self.network.kernels
+        rows = sorted(rows, key=lambda row: len(row.source) > 1)
+        spans = [Span(len(row.source), len(row.source), row.source_blocks) for row in rows]
+        encoded = encoder.run([row.source for row in rows])
+        self.network.decoder.store_source(
+            kernels, encoded, self._caches, Layout(spans, False, kernels.device, kernels.dtype)
         )
-        kept = [span._replace(blocks=row.source_blocks) for row, span in zip(rows, spans, strict=True)]
-        slots = Layout(kept, False, network.device, network.dtype).new_slots
-        network.decoder.store_source(network.kernels, encoded, self._caches, slots)
-
-    def _pack(self, runs: list[tuple[list[int], int]]) -> tuple[Tensor, Tensor]:
-        """Token ids and positions, from each run's tokens and first position."""
-        token_ids = [token for tokens, _ in runs for token in tokens]
-        positions = [position for tokens, start in runs for position in range(start, start + len(tokens))]
-        packed = np.zeros((2, self.network.kernels.padded(len(token_ids))), np.int64)
-        packed[:, : len(token_ids)] = token_ids, positions
-        on_device = torch.from_numpy(packed).to(self.network.device)
-        return on_device[0], on_device[1]
-
-    def _new_cache(self, stack: Stack, num_blocks: int) -> Tensor:
-        shape = (num_blocks * BLOCK_SIZE, 2, stack.heads.kv_count, stack.heads.dim)
-        return torch.empty(shape, dtype=self.network.dtype, device=self.network.device)

@@ -1,19 +1,22 @@
-"""Chooses one sequence's tokens. Nothing here depends on the rest of the batch."""
+"""Chooses a batch's tokens without waiting for the device. No row depends on another."""
 
 import hashlib
-from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from torch.nn import functional as F
 
 from deployments.model.engine.detokenizer import Vocabulary
-from deployments.shared.errors import InferenceFailed, InvalidRequest
+from deployments.model.engine.kernels.reference import Kernels
+from deployments.shared.errors import InferenceFailed
 from deployments.shared.messages import Token
 from deployments.shared.options import GenerationOptions
 from deployments.shared.serialization import LOGPROB_FLOOR
 
-Processor = Callable[[Tensor | None, Tensor], Tensor]
+_GROUP = 256
 NOT_FINITE = "The model's scores for this input are not finite numbers"
 
 
@@ -23,61 +26,60 @@ def seed_at(seed: int, sequence: int, position: int) -> int:
     return int.from_bytes(digest)
 
 
-class Sampler:
-    def __init__(self, options: GenerationOptions, processors: list[Processor], device: torch.device) -> None:
-        self._options = options
-        self._processors = processors
-        self.is_plain_greedy = options.is_greedy and not processors
-        if not options.is_greedy:
-            self._generator = torch.Generator(device)
-            self._filters = _rare_filters(options, device)
-
-    def __call__(self, logits: Tensor, tokens: list[int], seed: int) -> int:
-        """The token to follow `tokens`, from the model's `logits` [vocabulary]."""
-        scores = logits
-        if self._processors:
-            input_ids, scores = torch.tensor([tokens], device=logits.device), logits[None]
-            for processor in self._processors:
-                scores = processor(input_ids, scores)
-            scores = scores[0]
-        best = scores.max()
-        if not best.isfinite():
-            if logits.isfinite().all():
-                raise InvalidRequest("The options leave no token that may be generated")
-            raise InferenceFailed(NOT_FINITE)
-        if self._options.is_greedy:
-            return int(scores.argmax())
-        scores, token_ids = self._candidates((scores - best) / self._options.temperature)
-        # An exponential race: unlike a point on the cumulative distribution, rounding rarely moves it.
-        self._generator.manual_seed(seed)
-        noise = torch.rand(len(scores), generator=self._generator, device=scores.device)
-        winner = (scores - noise.clamp_(min=1e-30).log_().neg_().log_()).argmax()
-        return int(winner if token_ids is None else token_ids[winner])
-
-    def _candidates(self, scores: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The scores that survive the filters, and their ids unless they are the whole vocabulary."""
-        options, token_ids = self._options, None
-        if options.top_h:
-            scores = transformers.TopHLogitsWarper(options.top_h)(None, scores[None])[0]
-        if 0 < options.top_k < len(scores):
-            scores, token_ids = scores.topk(options.top_k)
-        if options.top_p < 1:
-            probabilities = scores.softmax(0)
-            if token_ids is None:
-                # Tokens below this hold less than 1 - top_p together, so they need no sorting.
-                kept = (probabilities >= (1 - options.top_p) / (2 * len(scores))).nonzero()[:, 0]
-                probabilities, order = probabilities[kept].sort(descending=True)
-                token_ids = kept[order]
-                scores = scores[token_ids]
-            count = 1 + int((probabilities.cumsum(0)[:-1] < options.top_p).sum())
-            scores, token_ids = scores[:count], token_ids[:count]
-        for keep in self._filters:
-            scores = keep(None, scores[None])[0]
-        return scores, token_ids
+def choose(scores: Tensor, options: list[GenerationOptions], seeds: list[int], kernels: Kernels) -> Tensor:
+    """A token for each row of `scores` [rows, vocabulary]; -1 where none has a finite score."""
+    sampled = [row for row, own in enumerate(options) if not own.is_greedy]
+    if len(sampled) == len(options):
+        return _draw(_distribution(scores, options, kernels), seeds)
+    best, token_ids = scores.max(1)
+    token_ids = token_ids.where(best.isfinite(), -1)
+    if sampled:
+        rows = _to_device(sampled, scores)
+        probabilities = _distribution(scores[rows], [options[row] for row in sampled], kernels)
+        token_ids[rows] = _draw(probabilities, [seeds[row] for row in sampled])
+    return token_ids
 
 
-def _rare_filters(options: GenerationOptions, device: torch.device) -> list[Processor]:
-    """They look at scores alone, so they work as well on the candidates as on the vocabulary."""
+def _distribution(scores: Tensor, options: list[GenerationOptions], kernels: Kernels) -> Tensor:
+    """Probabilities, not summing to one where a filter has removed some."""
+    width = scores.shape[1]
+    scores = scores / _to_device([own.temperature for own in options], scores)[:, None]
+    for row, own in enumerate(options):
+        if own.top_h:
+            scores[row] = transformers.TopHLogitsWarper(own.top_h)(None, scores[row : row + 1].nan_to_num())[
+                0
+            ]
+    probabilities = scores.softmax(1)
+    top_k = [own.top_k if 0 < own.top_k < width else width for own in options]
+    top_p = [float(own.top_p) for own in options]
+    if min(top_k) < width or min(top_p) < 1:
+        kernels.keep_likeliest(probabilities, top_k, top_p)
+    for row, own in enumerate(options):
+        for keep in _rare_filters(own, scores.device):
+            probabilities[row] = keep(None, probabilities[row : row + 1].log())[0].softmax(0)
+    return probabilities
+
+
+def _draw(probabilities: Tensor, seeds: list[int]) -> Tensor:
+    """An exponential race among groups of tokens, then one inside the winning group.
+
+    Rounding rarely changes a race, as it would a point on the cumulative distribution. Two small races
+    need a hundredth of the random numbers of one over the vocabulary.
+    """
+    groups = F.pad(probabilities, (0, -probabilities.shape[1] % _GROUP)).unflatten(1, (-1, _GROUP))
+    count = groups.shape[1] + _GROUP
+    times = np.stack([np.random.default_rng(seed).standard_exponential(count, np.float32) for seed in seeds])
+    outer, inner = _to_device(times.clip(1e-30), groups).split([groups.shape[1], _GROUP], 1)
+    speed, group = (groups.sum(2) / outer).max(1)
+    member = (groups[torch.arange(len(groups), device=groups.device), group] / inner).argmax(1)
+    return (group * _GROUP + member).where(speed > 0, -1)
+
+
+def _to_device(values: Any, like: Tensor) -> Tensor:
+    return torch.as_tensor(values).to(like.device, non_blocking=True)
+
+
+def _rare_filters(options: GenerationOptions, device: torch.device) -> list[Any]:
     filters = []
     if options.min_p:
         filters.append(transformers.MinPLogitsWarper(options.min_p))

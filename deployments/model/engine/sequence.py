@@ -1,41 +1,31 @@
-"""A request inside the engine, and each sequence that it generates."""
+"""Each sequence that a request generates."""
 
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
+from transformers import LogitsProcessorList
 
+from deployments.model.engine import sampler
 from deployments.model.engine.detokenizer import Detokenizer, StopStrings, Vocabulary
-from deployments.model.engine.processors import build_processors
-from deployments.model.engine.sampler import Sampler, score_tokens, seed_at
+from deployments.model.engine.job import Job
+from deployments.model.engine.kernels.reference import Kernels
+from deployments.model.engine.processors import MinTokens, apply, build_processors
+from deployments.model.engine.sampler import NOT_FINITE, score_tokens, seed_at
 from deployments.model.engine.scheduler import Row
-from deployments.shared.errors import HeadraceError
-from deployments.shared.messages import Completion, FinishReason, Generation, Token
-
-
-@dataclass(eq=False)
-class Job:
-    generation: Generation
-    stream: bool = False
-    started: float = field(default_factory=time.monotonic)
-    # The engine fills these. Its caller takes `output` after each step.
-    output: list[Completion] = field(default_factory=list)
-    error: HeadraceError | None = None
-    unfinished: list["Sequence"] = field(default_factory=list)
-
-    @property
-    def is_out_of_time(self) -> bool:
-        limit = self.generation.options.max_time
-        return limit is not None and time.monotonic() - self.started > limit
+from deployments.shared.errors import HeadraceError, InferenceFailed, InvalidRequest, public
+from deployments.shared.messages import Completion, FinishReason, Token
 
 
 class Sequence(Row):
     """Decides when generation ends, and turns its tokens into the job's output."""
 
     def __init__(self, job: Job, index: int, model: Any, vocabulary: Vocabulary) -> None:
-        generation = job.generation
+        generation = job.work
         options = self.options = generation.options
         self.job, self.index = job, index
         self.prompt = generation.prompts[index // options.num_return_sequences]
@@ -60,58 +50,73 @@ class Sequence(Row):
                 map(vocabulary.token, self.prompt.token_ids[: self.num_prompt_scored])
             )
 
+        if sent := generation.sent.get(index):
+            self._replay(sent)
+
     @cached_property
-    def sampler(self) -> Sampler:
-        processors = build_processors(self._model, self.options, self.prompt, self.decoder_length)
-        return Sampler(self.options, processors, self._model.device)
+    def processors(self) -> LogitsProcessorList:
+        return build_processors(self._model, self.vocabulary, self.options, self.prompt, self.decoder_length)
+
+    @cached_property
+    def wants_argmax(self) -> bool:
+        """The likeliest token is all that it needs from the output head, if it `may_take` that token."""
+        plain = self.options.is_greedy and all(
+            isinstance(processor, MinTokens) for processor in self.processors
+        )
+        return plain and self.options.logprobs is None and self.prompt.max_new_tokens > 0
+
+    def may_take(self, token_id: int) -> bool:
+        is_early_end = (
+            self.num_generated < self.prompt.min_new_tokens and token_id in self.options.eos_token_id
+        )
+        return token_id >= 0 and not is_early_end
+
+    @property
+    def is_out_of_time(self) -> bool:
+        limit = self.options.max_time
+        return limit is not None and time.monotonic() - self.job.arrived > limit
 
     @property
     def num_generated(self) -> int:
         return len(self.tokens) - self.decoder_length
 
     @property
-    def is_argmax(self) -> bool:
-        """The likeliest token is all that this sequence needs from the output head."""
-        return (
-            self.sampler.is_plain_greedy and self.options.logprobs is None and self.prompt.max_new_tokens > 0
-        )
-
-    @property
-    def needs_prompt_scores(self) -> bool:
+    def needs_every_state(self) -> bool:
         return self.num_prompt_scored < len(self.prompt.token_ids)
 
     def score_prompt(self, logits: Tensor) -> None:
         """Takes the logits that predict the prompt's next unscored tokens."""
         token_ids = self.prompt.token_ids[self.num_prompt_scored :][: len(logits)]
-        self._part.prompt_tokens += self._score(logits, token_ids)
+        self._part.prompt_tokens += score_tokens(
+            logits, token_ids, self.options.logprobs or 0, self.vocabulary
+        )
         self.num_prompt_scored += len(token_ids)
 
-    def sample(self, logits: Tensor) -> None:
-        """Chooses and appends the next token, from the model's `logits` [vocabulary]."""
-        if not self.prompt.max_new_tokens:
-            self.report(FinishReason.LENGTH)
-            return
-        # The seed leaves out the prompt's place, so that a prompt gives the same in a batch as alone.
-        seed = seed_at(
-            self.job.generation.seed, self.index % self.options.num_return_sequences, self.num_generated
-        )
-        self.append(self.sampler(logits, self.tokens, seed), logits)
-
-    def append(self, token_id: int, logits: Tensor | None = None) -> None:
-        options, part = self.options, self._part
+    def append(self, token_id: int, scored: Token | None = None) -> None:
+        options, part, job = self.options, self._part, self.job
         self.tokens.append(token_id)
         part.token_ids.append(token_id)
-        if logits is not None and options.logprobs is not None:
-            part.tokens += self._score(logits[None], [token_id])
+        if scored:
+            part.tokens.append(scored._replace(alternatives=scored.alternatives[: options.logprobs]))
+        job.num_generated += 1
+        job.first_token = job.first_token or time.monotonic()
         self._detokenizer.add(token_id)
         if token_id in options.eos_token_id and not options.ignore_eos:
             self.report(FinishReason.EOS)
         elif self.num_generated >= self.prompt.max_new_tokens:
             self.report(FinishReason.LENGTH)
-        elif options.num_beams == 1 and self.job.is_out_of_time:
+        elif options.num_beams == 1 and self.is_out_of_time:
             self.report(FinishReason.TIME)
         elif self.job.stream or options.stop_strings:
             self.report(None)
+
+    def finish_as(self, generated: list[int], scored: list[Token] | None = None) -> None:
+        """Takes a finished beam's tokens, makes their text and applies stop strings."""
+        for position, token_id in enumerate(generated[: self.prompt.max_new_tokens]):
+            if not self.finish_reason:
+                self.append(token_id, scored[position] if scored else None)
+        if not self.finish_reason:
+            self.report(FinishReason.TIME if self.is_out_of_time else FinishReason.LENGTH)
 
     def would_stop(self, generated: list[int]) -> bool:
         """Whether these tokens, had they been generated, would hold a stop string."""
@@ -141,5 +146,64 @@ class Sequence(Row):
             self.job.output.append(self._part)
             self._part = Completion(self.index)
 
-    def _score(self, logits: Tensor, token_ids: list[int]) -> list[Token]:
-        return score_tokens(logits, token_ids, self.options.logprobs or 0, self.vocabulary)
+    def _replay(self, sent: list[int]) -> None:
+        """Comes to the state that another replica had after these tokens, and says nothing of them again."""
+        self.num_prompt_scored, num_parts = len(self.prompt.token_ids), len(self.job.output)
+        for token_id in sent:
+            self.append(token_id)
+        del self.job.output[num_parts:]
+
+
+@contextmanager
+def isolated(job: Job) -> Iterator[None]:
+    """A failure inside ends this job and no other."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        job.error = public(error)
+
+
+def advance(sequences: list[Sequence], logits: Tensor, kernels: Kernels) -> None:
+    """Chooses and appends each sequence's next token, from its row of the model's `logits`."""
+    scores = logits.clone() if any(sequence.processors for sequence in sequences) else logits
+    for row, sequence in enumerate(sequences):
+        if sequence.processors:
+            with isolated(sequence.job):
+                input_ids = torch.tensor([sequence.tokens]).to(logits.device, non_blocking=True)
+                scores[row] = apply(sequence.processors, input_ids, scores[row : row + 1])[0]
+    # The seed leaves out the prompt's place, so that a prompt gives the same in a batch as alone.
+    seeds = [
+        seed_at(
+            sequence.job.work.seed,
+            sequence.index % sequence.options.num_return_sequences,
+            sequence.num_generated,
+        )
+        for sequence in sequences
+    ]
+    token_ids = sampler.choose(scores, [sequence.options for sequence in sequences], seeds, kernels).tolist()
+
+    scored: dict[int, Token] = {}
+    if rows := [
+        row for row, s in enumerate(sequences) if s.options.logprobs is not None and token_ids[row] >= 0
+    ]:
+        most = max(sequences[row].options.logprobs or 0 for row in rows)
+        tokens = score_tokens(logits[rows], [token_ids[row] for row in rows], most, sequences[0].vocabulary)
+        scored = dict(zip(rows, tokens, strict=True))
+    for row, (sequence, token_id) in enumerate(zip(sequences, token_ids, strict=True)):
+        if sequence.job.error:
+            continue
+        if not sequence.prompt.max_new_tokens:
+            sequence.report(FinishReason.LENGTH)
+        elif token_id < 0:
+            sequence.job.error = no_token(logits[row])
+        else:
+            with isolated(sequence.job):
+                sequence.append(token_id, scored.get(row))
+
+
+def no_token(logits: Tensor) -> HeadraceError:
+    if logits.isfinite().all():
+        return InvalidRequest("The options leave no token that may be generated")
+    return InferenceFailed(NOT_FINITE)

@@ -6,13 +6,10 @@ Tokens of all sequences are packed into [tokens, hidden], without padding betwee
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from deployments.model.engine.kernels.reference import Head, Kernels, Linear
-from deployments.model.engine.layout import Layout
-
-Norm = Callable[[Tensor], Tensor]
+from deployments.model.engine.kernels.reference import Head, Kernels, Linear, Norm
+from deployments.model.engine.layout import Layout, Span
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ class SelfAttention:
                 part.copy_(norm(part.reshape(-1, self.heads.dim).contiguous()).view_as(part))
         if step.rotation:
             step.kernels.rotate(heads, count + kv_count, *step.rotation)
-        step.kernels.store(heads, cache, step.layout.new_slots)
+        step.kernels.store(heads, cache, step.layout)
         attended = step.kernels.attend(heads, count, cache, step.layout, self.scale)
         return self.out.plus(attended.flatten(1), residual)
 
@@ -89,7 +86,7 @@ Layer = tuple[SelfAttention | CrossAttention | FeedForward, ...]
 
 @dataclass(frozen=True)
 class Stack:
-    embed: Callable[[Tensor, Tensor], Tensor]  # of token ids and positions
+    embed: Callable[..., Tensor]  # of the rows of `inputs`
     layers: list[Layer]
     heads: Heads
     # With a final norm, each sublayer's norm comes before it; without, after it.
@@ -100,35 +97,44 @@ class Stack:
     def __call__(
         self,
         kernels: Kernels,
-        token_ids: Tensor,
-        positions: Tensor,
+        inputs: Tensor,
         caches: list[Tensor],
         layout: Layout,
         cross_layout: Layout | None = None,
+        wanted: Tensor | None = None,
     ) -> Tensor:
-        x = self.embed(token_ids, positions)
-        step = Step(kernels, layout, cross_layout, self.rotary(x, positions) if self.rotary else None)
+        """The final states of the `wanted` tokens, or of all. `inputs` holds ids, positions and any more."""
+        x = self.embed(*inputs).to(kernels.dtype)
+        step = Step(kernels, layout, cross_layout, self.rotary(x, inputs[1]) if self.rotary else None)
+        last = self.layers[-1][-1]
         for layer, cache in zip(self.layers, caches, strict=True):
             for sublayer in layer:
+                if sublayer is last and wanted is not None:
+                    x = x[wanted]  # no other token reads what the last feed-forward gives
                 if self.final_norm:
                     x = sublayer(sublayer.norm(x), x, cache, step)
                 else:
                     x = sublayer.norm(sublayer(x, x, cache, step))
         return self.final_norm(x) if self.final_norm else x
 
-    def store_source(self, kernels: Kernels, encoded: Tensor, caches: list[Tensor], slots: Tensor) -> None:
+    def store_source(self, kernels: Kernels, encoded: Tensor, caches: list[Tensor], layout: Layout) -> None:
         """Projects the encoder's output to cross-attention keys and values, once for all later steps."""
         for layer, cache in zip(self.layers, caches, strict=True):
             for sublayer in layer:
                 if isinstance(sublayer, CrossAttention):
-                    kernels.store(sublayer.kv(encoded).view(len(encoded), -1, self.heads.dim), cache, slots)
+                    kernels.store(sublayer.kv(encoded).view(len(encoded), -1, self.heads.dim), cache, layout)
 
 
 @dataclass(frozen=True)
 class Network:
     kernels: Kernels
-    device: torch.device
-    dtype: torch.dtype
     decoder: Stack
     head: Head
-    encoder: Stack | None = None
+    encoder: Stack | None
+    context_length: int
+
+    def layouts(self, spans: list[Span], cross: list[Span], width: int = 0) -> tuple[Layout, Layout | None]:
+        """Of the decoder's attention to itself and, if there is an encoder, to the source."""
+        device, dtype = self.kernels.device, self.kernels.dtype
+        own = Layout(spans, True, device, dtype, self.decoder.distance_bias, width)
+        return own, Layout(cross, False, device, dtype, None, width) if self.encoder else None

@@ -6,20 +6,20 @@ from typing import Any
 
 from deployments.protocols import sampling
 from deployments.protocols.call import Call, Json
-from deployments.protocols.pipelines import PipelineRequest, flag
+from deployments.protocols.pipelines import GenerationPipeline, flag
 from deployments.shared.cards import ModelCard
 from deployments.shared.errors import InvalidRequest
 from deployments.shared.messages import FinishReason, Generated, Token, join
 from deployments.shared.serialization import as_object, as_text
 
 
-def kserve_request(card: ModelCard, prompts: list[str], parameters: Mapping[str, Any]) -> PipelineRequest:
+def kserve_request(card: ModelCard, prompts: list[str], parameters: Mapping[str, Any]) -> GenerationPipeline:
     given = dict(parameters)
     given |= as_object(given.pop("sampling_parameters", None) or {}, "'sampling_parameters'")
     given.pop("stream", None)  # the route decides
     exclude_input = flag(given.pop("exclude_input_in_output", None), "exclude_input_in_output", True)
     full_text = flag(given.pop("return_full_text", None), "return_full_text", not exclude_input)
-    return PipelineRequest(sampling.request(card, prompts, given, {"max_new_tokens": 20}), full_text)
+    return GenerationPipeline(sampling.request(card, prompts, given, {"max_new_tokens": 20}), full_text)
 
 
 class GenerateCall(Call[Json]):
@@ -48,7 +48,7 @@ class GenerateCall(Call[Json]):
             return super().events(result)
         return [
             self._message(
-                replace(result, completions=[part]), {"token": _token(part.tokens[0])} if part.tokens else {}
+                replace(result, completions=[part]), {"token": _token(part.tokens[-1])} if part.tokens else {}
             )
             for part in result.completions
         ]

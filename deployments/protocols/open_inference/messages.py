@@ -21,6 +21,9 @@ class InferRequest:
             return next(iter(self.outputs.values())).get(key)
         return self.outputs.get(output, {}).get(key)
 
+    def wants_base64(self, output: str) -> bool:
+        return self.output_parameter(output, "content_type") == "base64"
+
 
 @dataclass(frozen=True)
 class InferResponse:

@@ -1,6 +1,8 @@
 """The JSON form of the messages, for HTTP and Kafka alike."""
 
 import uuid
+from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 from deployments.protocols.call import Json
@@ -12,14 +14,15 @@ MAX_ID_LENGTH = 1024
 MAX_TENSORS = 256
 
 
-def parse_request(body: Json) -> InferRequest:
+def parse_request(body: Json, buffers: Sequence[bytes | None] = ()) -> InferRequest:
+    """`buffers` holds the raw data of each input that has it."""
     parameters = as_object(body.get("parameters") or {}, "'parameters'")
     inputs = [
-        decode_tensor(tensor, parameters.get("content_type"))
-        for tensor in _listed(body.get("inputs"), "inputs")
+        decode_tensor(tensor, parameters.get("content_type"), raw)
+        for tensor, raw in zip_longest(listed(body.get("inputs"), "inputs"), buffers)
     ]
     outputs = {}
-    for output in _listed(body.get("outputs") or [], "outputs"):
+    for output in listed(body.get("outputs") or [], "outputs"):
         name = as_text(as_object(output, "Each output").get("name"), "An output's 'name'")
         outputs[name] = as_object(output.get("parameters") or {}, "An output's 'parameters'")
     return InferRequest(request_id(body.get("id")), inputs, parameters, outputs)
@@ -36,8 +39,7 @@ def request_id(given: object) -> str:
 def render_response(response: InferResponse, request: InferRequest) -> Json:
     version = {"model_version": response.model_version} if response.model_version else {}
     outputs = [
-        encode_tensor(tensor, as_base64=request.output_parameter(tensor.name, "content_type") == "base64")
-        for tensor in response.outputs
+        encode_tensor(tensor, as_base64=request.wants_base64(tensor.name)) for tensor in response.outputs
     ]
     return {
         "model_name": response.model_name,
@@ -52,7 +54,7 @@ def render_error(error: HeadraceError) -> Json:
     return {"error": str(error)}
 
 
-def _listed(value: object, name: str) -> list[Any]:
+def listed(value: object, name: str) -> list[Any]:
     if not isinstance(value, list) or len(value) > MAX_TENSORS:
         raise InvalidRequest(f"'{name}' must be a list of at most {MAX_TENSORS} tensors")
     return value

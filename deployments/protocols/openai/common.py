@@ -12,11 +12,11 @@ from deployments.protocols.call import Call, Json
 from deployments.protocols.pipelines import flag
 from deployments.protocols.statuses import status_of
 from deployments.shared import options
-from deployments.shared.cards import ModelCard
+from deployments.shared.cards import Head, ModelCard
 from deployments.shared.catalog import Catalog
-from deployments.shared.errors import HeadraceError
+from deployments.shared.errors import HeadraceError, InvalidRequest
 from deployments.shared.messages import Completion, FinishReason, Generated, Prompt, join
-from deployments.shared.serialization import as_object, as_text
+from deployments.shared.serialization import as_object, as_text, dumps
 
 FINISH_REASONS = {
     None: None,
@@ -53,12 +53,40 @@ def model_list(catalog: Catalog) -> Json:
     }
 
 
-def take_model(given: Json, catalog: Catalog) -> tuple[str, ModelCard]:
+def take_model(given: Json, catalog: Catalog, *heads: Head) -> tuple[str, ModelCard]:
     """Removes the model's name and the labels from a body."""
     for label in _LABELS:
         given.pop(label, None)
-    name = as_text(given.pop("model", None) or catalog.default.name, "'model'")
+    name = as_text(given.pop("model", None) or catalog.first_with(*heads).name, "'model'")
     return name, catalog.find(name)
+
+
+def texts_or_ids(value: object, name: str) -> list[Any]:
+    def is_ids(item: object) -> bool:
+        return isinstance(item, list) and set(map(type, item)) == {int}
+
+    if isinstance(value, str) or is_ids(value):
+        return [value]
+    if (
+        isinstance(value, list)
+        and value
+        and (all(map(is_ids, value)) or all(isinstance(item, str) for item in value))
+    ):
+        return value
+    raise InvalidRequest(f"'{name}' must be a string or a list of token ids, or a list of either")
+
+
+def _schema(response_format: Json) -> str | None:
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"} | {"type": "json_schema", "json_schema": {"schema": None}}:
+            return '{"type": "object"}'
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return dumps(schema).decode()
+    raise InvalidRequest(
+        "'response_format' must be of type text or json_object, or json_schema with a schema"
+    )
 
 
 class ChoicesCall(Call[Json]):
@@ -69,7 +97,7 @@ class ChoicesCall(Call[Json]):
     chunk_object: str
 
     def __init__(self, given: Json, catalog: Catalog) -> None:
-        name, self.card = take_model(given, catalog)
+        name, self.card = take_model(given, catalog, Head.CAUSAL, Head.SEQ2SEQ)
         self.stream = flag(given.pop("stream", None), "stream")
         stream_options = dict(as_object(given.pop("stream_options", None) or {}, "'stream_options'"))
         self._include_usage = flag(stream_options.pop("include_usage", None), "include_usage")
@@ -85,6 +113,8 @@ class ChoicesCall(Call[Json]):
     def _ask(
         self, prompts: Sequence[Prompt], given: Json, reported: Mapping[str, Any], max_tokens: int
     ) -> None:
+        if (wanted := given.pop("response_format", None)) is not None:
+            given["json_schema"] = _schema(as_object(wanted, "'response_format'"))
         request = sampling.request(self.card, prompts, given, {"max_new_tokens": max_tokens})
         self.request = replace(request, options={**request.options, **reported})
 
@@ -104,7 +134,7 @@ class ChoicesCall(Call[Json]):
         return [self._chunk([], self._usage())] if self._include_usage else []
 
     def _choices(self, result: Generated) -> list[Json]:
-        self._num_prompt_tokens = result.generation.num_prompt_tokens
+        self._num_prompt_tokens = result.generation.num_tokens
         self._num_generated += sum(len(part.token_ids) for part in result.completions)
         return [
             {

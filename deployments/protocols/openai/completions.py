@@ -3,12 +3,11 @@
 from itertools import accumulate
 
 from deployments.protocols.call import Json
-from deployments.protocols.openai.common import ChoicesCall
+from deployments.protocols.openai.common import ChoicesCall, texts_or_ids
 from deployments.protocols.pipelines import flag
 from deployments.shared import options
 from deployments.shared.catalog import Catalog
-from deployments.shared.errors import InvalidRequest
-from deployments.shared.messages import Completion, Generated, Prompt, Token
+from deployments.shared.messages import Completion, Generated, Token
 
 
 class CompletionCall(ChoicesCall):
@@ -17,7 +16,7 @@ class CompletionCall(ChoicesCall):
 
     def __init__(self, given: Json, catalog: Catalog) -> None:
         super().__init__(given, catalog)
-        prompts = _prompts(given.pop("prompt", None))
+        prompts = texts_or_ids(given.pop("prompt", None), "prompt")
         self._echo = flag(given.pop("echo", None), "echo")
         options.require_neutral("suffix", given.pop("suffix", None), "")
         options.require_neutral("best_of", given.pop("best_of", None), given.get("n") or 1)
@@ -30,7 +29,7 @@ class CompletionCall(ChoicesCall):
         self._offsets: dict[int, int] = {}
 
     def _choice(self, completion: Completion, result: Generated) -> Json:
-        prompt = self.request.prompts[completion.index // result.generation.options.num_return_sequences]
+        prompt = self.request.inputs[completion.index // result.generation.options.num_return_sequences]
         if not isinstance(prompt, str):
             prompt = "".join(token.text for token in completion.prompt_tokens)
         echoed = prompt if self._echo and completion.index not in self._offsets else ""
@@ -55,17 +54,3 @@ def _top_logprobs(token: Token) -> dict[str, float | None] | None:
     for candidate in (*token.alternatives, token):
         top.setdefault(candidate.text, candidate.logprob)
     return top
-
-
-def _prompts(value: object) -> list[Prompt]:
-    def is_ids(item: object) -> bool:
-        return isinstance(item, list) and set(map(type, item)) == {int}
-
-    if isinstance(value, str):
-        return [value]
-    if isinstance(value, list) and value:
-        if is_ids(value):
-            return [value]
-        if all(map(is_ids, value)) or all(isinstance(item, str) for item in value):
-            return value
-    raise InvalidRequest("'prompt' must be a string or a list of token ids, or a list of either")

@@ -5,19 +5,31 @@ import torch
 from deployments.model.engine.kernels.reference import Kernels
 
 
-def has_native_bfloat16(device: torch.device) -> bool:
+def is_native(precision: str, device: torch.device) -> bool:
+    """Whether the device has instructions for it."""
+    if precision == "float32":
+        return True
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+        return precision == "float16" or (
+            precision == "bfloat16" and torch.cuda.is_bf16_supported(including_emulation=False)
+        )
+    feature = {"bfloat16": "avx512_bf16", "int8": "avx512_vnni"}.get(precision, "")
+    return bool(torch.cpu.get_capabilities().get(feature))
 
 
-def select_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
-    has_onednn = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")
-    native = dtype == torch.float32 or (dtype == torch.bfloat16 and has_native_bfloat16(device))
-    if device.type == "cpu" and has_onednn and native:
-        # Imported here because only these kernels need numba.
+def weights_dtype(precision: str) -> torch.dtype:
+    """What the checkpoint is loaded in."""
+    return torch.float32 if precision == "int8" else getattr(torch, precision)
+
+
+def select_kernels(device: torch.device, precision: str) -> Kernels:
+    # Each is imported here, because only it needs Triton or numba.
+    if device.type == "cuda":
+        from deployments.model.engine.kernels.cuda import CudaKernels
+
+        return CudaKernels(device, weights_dtype(precision))
+    if torch.cpu.get_capabilities().get("avx2") and is_native(precision, device):
         from deployments.model.engine.kernels.cpu import CpuKernels
 
-        return CpuKernels()
-    return Kernels()
+        return CpuKernels(precision)
+    return Kernels(device, weights_dtype(precision))

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from deployments.model.engine.blocks import BLOCK_SIZE
 from deployments.model.engine.layout import Layout
 
+Norm = Callable[[Tensor], Tensor]
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "silu": F.silu,
@@ -47,17 +49,22 @@ class Head:
     def logits(self, hidden: Tensor) -> Tensor:
         return self.linear(hidden).float()
 
-    def argmax(self, hidden: Tensor) -> list[int | None]:
-        """Each row's likeliest token; None where its scores are not finite."""
+    def argmax(self, hidden: Tensor) -> Tensor:
+        """Each row's likeliest token; -1 where its scores are not finite."""
         best, tokens = self.linear(hidden).max(dim=-1)
-        return [token if token >= 0 else None for token in tokens.where(best.isfinite(), -1).tolist()]
+        return tokens.where(best.isfinite(), -1)
 
     def calibrate(self, hidden: Tensor) -> None:
         """Learns what typical hidden states look like. It may change speed, never a result."""
 
 
 class Kernels:
-    """Tokens are packed: queries are [tokens, heads, dim], a layer's cache is [slots, 2, kv heads, dim]."""
+    """Tokens are packed, and contiguous: [tokens, hidden], or [tokens, heads, dim] with the queries first."""
+
+    can_capture = False  # whether a decode step may be recorded as a CUDA graph
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype, self.cache_dtype = device, dtype, dtype
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return Linear(weight, bias)
@@ -65,12 +72,20 @@ class Kernels:
     def head(self, weight: Tensor, bias: Tensor | None) -> Head:
         return Head(self.linear(weight, bias))
 
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Something that does what `step` does, from the same buffers."""
+        return step
+
     def padded(self, num_tokens: int) -> int:
         """The number of rows that the linears would like to see."""
         return num_tokens
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return weight * F.rms_norm(x.float(), weight.shape, None, eps).to(weight.dtype)
+    def norm(self, gain: Tensor, bias: Tensor | None, eps: float) -> Norm:
+        """Layer norm or, with no bias, RMS norm."""
+        if bias is not None:
+            return lambda x: F.layer_norm(x, gain.shape, gain, bias, eps)
+        # T5's residual is float32 in a float16 model.
+        return lambda x: F.rms_norm(x, gain.shape, gain.to(x.dtype), eps).to(gain.dtype)
 
     def rotate(self, heads: Tensor, num_rotated: int, cos: Tensor, sin: Tensor) -> None:
         """Applies rotary positions in place to the first heads. `cos` and `sin` are [tokens, dim]."""
@@ -78,29 +93,38 @@ class Kernels:
         first, second = x.chunk(2, dim=-1)
         x.copy_(x * cos[:, None] + torch.cat((-second, first), dim=-1) * sin[:, None])
 
-    def store(self, heads: Tensor, cache: Tensor, slots: Tensor) -> None:
+    def new_cache(self, num_blocks: int, kv_heads: int, dim: int) -> Tensor:
+        """One layer's. Blocks come first; the rest of the shape is the kernels' own affair."""
+        return torch.empty(
+            num_blocks, BLOCK_SIZE, 2, kv_heads, dim, dtype=self.cache_dtype, device=self.device
+        )
+
+    def store(self, heads: Tensor, cache: Tensor, layout: Layout) -> None:
         """Writes the last heads of each token, its keys and then its values, to the cache."""
-        flat = cache.flatten(1, 2)
-        flat[slots] = heads[: len(slots), -flat.shape[1] :]
+        flat, slots = cache.flatten(0, 1).flatten(1, 2), layout.on_device(layout.new_slots)
+        flat.index_copy_(0, slots, heads[: len(slots), -flat.shape[1] :])
 
     def attend(self, heads: Tensor, num_heads: int, cache: Tensor, layout: Layout, scale: float) -> Tensor:
         """Attention of each token's first `num_heads` heads over its sequence's keys in the cache."""
-        out = heads.new_zeros((len(heads), num_heads, heads.shape[2]))
-        if layout.num_decodes:
-            self.decode(heads, cache, layout, scale, out)
+        out, flat = heads.new_zeros((len(heads), num_heads, heads.shape[2])), cache.flatten(0, 1)
+        attention = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=True)
+        if count := layout.num_decodes:
+            slots, mask = layout.padded_decodes
+            keys, values = flat[slots].permute(2, 0, 3, 1, 4)
+            out[:count] = attention(heads[:count, :num_heads, None], keys, values, mask)[:, :, 0]
         for queries, slots, mask, is_causal in layout.prefills:
-            keys, values = cache.index_select(0, slots).permute(1, 2, 0, 3)[:, None]
+            keys, values = flat.index_select(0, slots).permute(1, 2, 0, 3)[:, None]
             query = heads[queries, :num_heads].transpose(0, 1)[None]
-            out[queries] = F.scaled_dot_product_attention(
-                query, keys, values, mask, is_causal=is_causal, scale=scale, enable_gqa=True
-            )[0].transpose(0, 1)
+            out[queries] = attention(query, keys, values, mask, is_causal=is_causal)[0].transpose(0, 1)
         return out
 
-    def decode(self, heads: Tensor, cache: Tensor, layout: Layout, scale: float, out: Tensor) -> None:
-        """Fills the rows of `out` that belong to spans of one query."""
-        slots, mask = layout.padded_decodes
-        keys, values = cache[slots].permute(2, 0, 3, 1, 4)
-        query = heads[: len(slots), : out.shape[1], None]
-        out[: len(slots)] = F.scaled_dot_product_attention(
-            query, keys, values, mask, scale=scale, enable_gqa=True
-        )[:, :, 0]
+    def keep_likeliest(self, probabilities: Tensor, top_k: list[int], top_p: list[float]) -> None:
+        """Zeroes all but each row's `top_k` tokens, and of those all but the first to hold `top_p`."""
+        count, share = (
+            torch.tensor(values).to(self.device, non_blocking=True)[:, None] for values in (top_k, top_p)
+        )
+        ordered = probabilities.sort(descending=True).values
+        ordered *= ordered >= ordered.gather(1, count - 1)
+        mass = ordered.cumsum(1)
+        last = (mass < share * mass[:, -1:]).sum(1, keepdim=True).where(share < 1, count - 1)
+        probabilities *= probabilities >= ordered.gather(1, last)

@@ -1,19 +1,23 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from deployments.shared.errors import InvalidRequest
-from deployments.shared.messages import Chat, Encoding
-from deployments.tokenizer.encoder import Encoder
+from deployments.shared.messages import Chat
+from deployments.shared.tasks import Options, Text
+from deployments.shared.tokenizing import PromptEncoder, SegmentEncoder
 from tests.cards import card
-from tests.checkpoints import GPT2, SMOLLM, T5, tokenizer
+from tests.checkpoints import GPT2, MINILM, SMOLLM, T5, tokenizer
 
 TEXT = "one two three four five six"
 CHAT = Chat([{"role": "user", "content": "Hello"}])
 
 
 def encode(checkpoint, prompt, **options):
-    return Encoder(tokenizer(checkpoint), card()).encode(Encoding("gen", [prompt], **options))[0]
+    return PromptEncoder(tokenizer(checkpoint), card()).encode(prompt, "It", **options)
 
 
 def test_truncation_keeps_the_end_token_and_leaks_to_no_other_call():
@@ -38,3 +42,16 @@ def test_a_huge_prompt_is_refused_or_cut_without_tokenizing_it():
     with pytest.raises(InvalidRequest, match="5000000 characters"):
         encode(GPT2, "word " * 10**6)
     assert len(encode(GPT2, "word " * 10**6, keep=5)) == 5
+
+
+@pytest.fixture(scope="module")
+def segments():
+    return SegmentEncoder(AutoTokenizer.from_pretrained(MINILM), card())
+
+
+@given(first=st.integers(1, 40), second=st.integers(1, 40), limit=st.integers(5, 60))
+def test_a_pair_is_cut_as_transformers_cuts_it(segments, first, second, limit):
+    texts = "a " * first, "b " * second
+    (segment,) = segments.encode(Text(*texts), "It", Options(truncation=True, max_length=limit), False)
+    expected = tokenizer(MINILM)(*texts, truncation=True, max_length=limit)
+    assert (segment.token_ids, segment.type_ids) == (expected["input_ids"], expected["token_type_ids"])

@@ -1,0 +1,1 @@
+"""The servers and libraries that we are measured against, each in an environment of its own."""

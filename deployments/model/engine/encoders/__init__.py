@@ -1,0 +1,1 @@
+"""Models that read a text once: embeddings, scores and labels."""
