@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Serve's HAProxy mode exists on Linux only.
 CONFIG ?= configs/$(if $(filter Darwin,$(shell uname -s)),macos,prod).yaml
 
-.PHONY: install run test lint bench kafka
+.PHONY: install run test test-long lint bench gpu kafka
 
 install: .venv/.installed
 
@@ -20,6 +20,9 @@ run: install
 test: install
 	$(BIN)/pytest $(ARGS)
 
+test-long: install
+	$(BIN)/pytest -m long $(ARGS)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,6 +31,10 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: install
+	$(BIN)/pytest --noconftest tests/model/test_gpu.py
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 kafka: install
 	$(BIN)/python -m devtools.broker

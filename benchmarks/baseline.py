@@ -1,38 +1,62 @@
-"""transformers' `generate` on padded batches, in a process of its own: prints tokens per second."""
+"""What the libraries do in process, without a server: `python -m benchmarks.baseline MODEL DTYPE SEED`."""
 
+import json
 import sys
 import time
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+import transformers
 
 from benchmarks import workload
 
 
-@torch.inference_mode()
-def main(checkpoint: str, seed: int, batch_size: int) -> None:
-    is_seq2seq = AutoConfig.from_pretrained(checkpoint).is_encoder_decoder
-    auto = AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM
-    model = auto.from_pretrained(checkpoint, dtype=torch.float32)
+def load(checkpoint: str, dtype: str, device: str = "cpu") -> Any:
+    is_seq2seq = transformers.AutoConfig.from_pretrained(checkpoint).is_encoder_decoder
+    auto = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
+    model = auto.from_pretrained(checkpoint, dtype=getattr(torch, dtype)).to(device)
     model.generation_config.eos_token_id = None
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint, padding_side="right" if is_seq2seq else "left")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return model
 
-    def run(batch: list[workload.Task]) -> None:
-        inputs = tokenizer([task.prompt for task in batch], padding=True, return_tensors="pt")
-        longest = max(task.new_tokens for task in batch)
-        output = model.generate(
-            **inputs, max_new_tokens=longest, do_sample=False, pad_token_id=tokenizer.pad_token_id
-        )
-        tokenizer.batch_decode(output, skip_special_tokens=True)
 
-    run(workload.generation(seed + 1, batch_size, new_tokens=(4, 4)))
-    tasks = workload.generation(seed)
+def padded_rate(model: Any, tasks: Sequence[tuple[list[int], int]], batch_size: int) -> float:
+    """`generate` on padded batches, in order of arrival. Only the tokens that were asked for count."""
+    side = "right" if model.config.is_encoder_decoder else "left"
     started = time.perf_counter()
     for first in range(0, len(tasks), batch_size):
-        run(tasks[first : first + batch_size])
-    print(sum(task.new_tokens for task in tasks) / (time.perf_counter() - started))
+        prompts, counts = zip(*tasks[first : first + batch_size], strict=True)
+        ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, prompts)), True, -1, side).to(
+            model.device
+        )
+        output = model.generate(
+            ids.clamp(min=0),
+            attention_mask=(ids >= 0).long(),
+            max_new_tokens=max(counts),
+            do_sample=False,
+            pad_token_id=0,
+        )
+        output.tolist()  # waits for the device
+    return sum(count for _, count in tasks) / (time.perf_counter() - started)
+
+
+@torch.inference_mode()
+def main(name: str, dtype: str, seed: int) -> dict[str, float]:
+    checkpoint = workload.CHECKPOINTS[name]
+    if name == "minilm":
+        from sentence_transformers import SentenceTransformer
+
+        encoder, texts = SentenceTransformer(checkpoint, device="cpu"), workload.embedding(seed)
+        encoder.encode(texts[:32])
+        started = time.perf_counter()
+        encoder.encode(texts)
+        return {"32 texts a request": len(texts) / (time.perf_counter() - started)}
+    model, tokenizer = load(checkpoint, dtype), transformers.AutoTokenizer.from_pretrained(checkpoint)
+    tasks = [(tokenizer.encode(task.prompt), task.new_tokens) for task in workload.generation(seed)]
+    padded_rate(model, [(prompt, 2) for prompt, _ in tasks[:4]], 4)
+    sizes = (64, 128) if model.config.is_encoder_decoder else (32, 64)
+    return {"32 clients": max(padded_rate(model, tasks[: max(size, 64)], size) for size in sizes)}
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    print(json.dumps(main(sys.argv[1], sys.argv[2], int(sys.argv[3]))))

@@ -5,6 +5,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 SENTENCES = Path(__file__).with_name("prose.txt").read_text().splitlines()
+CHECKPOINTS = {
+    "distilgpt2": "distilbert/distilgpt2",
+    "flan-t5-small": "google/flan-t5-small",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+}
 
 
 class Task(NamedTuple):
@@ -25,3 +31,27 @@ def generation(
 ) -> list[Task]:
     rng = random.Random(seed)
     return [Task(prose(rng, rng.randint(*words)), rng.randint(*new_tokens)) for _ in range(count)]
+
+
+def behind_a_shared_prompt(seed: int, count: int = 64) -> list[Task]:
+    """Questions behind one system prompt of about 1,000 tokens, in SmolLM2's chat form."""
+    system = f"<|im_start|>system\n{prose(random.Random(seed), 850)}<|im_end|>\n<|im_start|>user\n"
+    tasks = generation(seed, count, words=(8, 30))
+    return [
+        Task(f"{system}{task.prompt}<|im_end|>\n<|im_start|>assistant\n", task.new_tokens) for task in tasks
+    ]
+
+
+def embedding(seed: int, count: int = 1024) -> list[str]:
+    """Log-normal lengths, with a mean near 43 tokens."""
+    rng = random.Random(seed)
+    return [prose(rng, min(max(round(rng.lognormvariate(3.3, 0.6)), 2), 190)) for _ in range(count)]
+
+
+def single(seed: int) -> list[Task]:
+    return generation(seed, 6, new_tokens=(64, 64))
+
+
+def long(seed: int) -> list[Task]:
+    """Near distilgpt2's limit of 1,024 tokens. Together they fill a cache of 1 GiB."""
+    return generation(seed, 36, words=(760, 780), new_tokens=(48, 64))

@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from devtools.paths import CACHE
-from devtools.processes import free_port, is_listening, wait_until
+from devtools.processes import is_listening, wait_until
+from graph.configs import free_port
 
 _POM = Path(__file__).with_name("pom.xml")
 

@@ -12,12 +12,6 @@ import psutil
 T = TypeVar("T")
 
 
-def free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
-
-
 def is_listening(port: int) -> bool:
     with socket.socket() as client:
         return client.connect_ex(("127.0.0.1", port)) == 0
@@ -28,7 +22,7 @@ def wait_until(condition: Callable[[], T | None], what: str, timeout_s: float = 
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"Waited {timeout_s:g} s for {what}")
-        time.sleep(0.1)
+        time.sleep(0.25)
     return value
 
 

@@ -1,6 +1,7 @@
-"""A real `serve run` on free ports, in a Ray cluster of its own that contacts nothing outside."""
+"""A real server on free ports, in a Ray cluster of its own that contacts nothing outside."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,9 +14,12 @@ from typing import Any
 import httpx
 import psutil
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from devtools.paths import BIN, ROOT
-from devtools.processes import family, free_port, kill, wait_until
+from devtools.processes import family, kill, wait_until
+from graph.configs import free_port
+from graph.launch import proxy_environment
 
 
 def load_config(name: str = "prod", **args: Any) -> dict[str, Any]:
@@ -31,32 +35,30 @@ def load_config(name: str = "prod", **args: Any) -> dict[str, Any]:
 def isolated_environment(home: Path) -> dict[str, str]:
     # Without this file, each start of Ray probes the metadata addresses of three clouds.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    return os.environ | {
-        "HOME": str(home),
-        "HF_HOME": os.getenv("HF_HOME", str(Path.home() / ".cache" / "huggingface")),
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "PYTHONUNBUFFERED": "1",
-        "RAY_ADDRESS": "local",
-        "RAY_TMPDIR": str(home),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
-        "RAY_DEDUP_LOGS": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address loopback
-        "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(home / "haproxy.cfg"),
-        "RAY_SERVE_HAPROXY_SOCKET_PATH": str(home / "admin.sock"),
-        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(home),
-        "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": str(home / "server-state"),
-        "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(home / "exporter.sock"),
-        "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": str(home / "metrics.sock"),
-        "RAY_SERVE_HAPROXY_STATS_PORT": str(free_port()),
-        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(free_port()),
-        "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT": str(free_port()),
-        "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_port()),
-    }
+    return (
+        os.environ
+        | proxy_environment(home)
+        | {
+            "HOME": str(home),
+            "HF_HOME": os.getenv("HF_HOME", str(Path.home() / ".cache" / "huggingface")),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "NO_PROXY": "127.0.0.1,localhost",
+            "PYTHONUNBUFFERED": "1",
+            "RAY_ADDRESS": "local",
+            "RAY_TMPDIR": str(home),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+            "RAY_DEDUP_LOGS": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address loopback
+        }
+    )
 
 
 class Server:
-    def __init__(self, config: dict[str, Any], environment: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, config: dict[str, Any], environment: Mapping[str, str] | None = None, program: str = "serve"
+    ) -> None:
+        """`program` is `serve` or `headrace`."""
         # Short, because Ray puts sockets under it and their paths are limited to 107 bytes.
         self.home = Path(tempfile.mkdtemp(prefix="hr", dir="/tmp"))
         self.port = config["http_options"]["port"] = free_port()
@@ -66,12 +68,9 @@ class Server:
         self.config_path = self.home / "config.yaml"
         self.config_path.write_text(yaml.safe_dump(config))
         self.environment = isolated_environment(self.home) | dict(environment or {})
-        self.command = [
-            str(BIN / "serve"),
-            "run",
-            str(self.config_path),
-            f"--metrics-export-port={self.metrics_port}",
-        ]
+        verb, flag = ("run", "--metrics-export-port") if program == "serve" else ("serve", "--metrics-port")
+        self.command = [str(BIN / program), verb, str(self.config_path), f"{flag}={self.metrics_port}"]
+        self.folder = ROOT
 
     def __enter__(self) -> "Server":
         self.start()
@@ -88,7 +87,7 @@ class Server:
     def start(self) -> None:
         with (self.home / "output.log").open("ab") as log:
             self.process = subprocess.Popen(
-                self.command, cwd=ROOT, env=self.environment, stdout=log, stderr=log
+                self.command, cwd=self.folder, env=self.environment, stdout=log, stderr=log
             )
 
     def wait_ready(self, path: str = "/v2/health/ready", timeout_s: float = 400) -> None:
@@ -109,9 +108,17 @@ class Server:
         found = []
         for process in family(self.process):
             with suppress(psutil.Error):
-                if " ".join(process.cmdline()).split(".handle_")[0].strip().endswith(f":{deployment}"):
+                if re.search(rf":{re.escape(deployment)}(\.\w+)?$", " ".join(process.cmdline()).strip()):
                     found.append(process)
         return found
+
+    def metrics(self) -> list[Any]:
+        """Prometheus samples. Ray asks for its token here."""
+        token = (self.home / ".ray" / "auth_token").read_text().strip()
+        text = httpx.get(
+            f"http://127.0.0.1:{self.metrics_port}/metrics", headers={"Authorization": f"Bearer {token}"}
+        ).text
+        return [sample for metric in text_string_to_metric_families(text) for sample in metric.samples]
 
     def stop(self, signal_number: int = signal.SIGINT) -> int:
         """As an operator would. Returns the exit code."""

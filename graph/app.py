@@ -7,7 +7,6 @@ from typing import Any
 import ray
 from ray import serve
 from ray.serve import Application
-from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
 from deployments.ingress.access import Access
@@ -39,7 +38,8 @@ _TOKENIZER_ENV = {"env_vars": {"TRANSFORMERS_VERBOSITY": "error", "TOKENIZERS_PA
 def build(args: dict[str, Any]) -> Application:
     try:
         settings = parse_settings(args)
-        access = check_exposure(serve.context._get_global_client().http_config, settings)
+        client: Any = serve.context._get_global_client()  # Serve has no public way to read its own options
+        access = check_exposure(client.http_config, settings)
         return compose(settings, [node["Resources"] for node in ray.nodes() if node["Alive"]], access)
     except ConfigError as error:
         # Serve reports this kind as it stands. Any other it retries, and then buries in a traceback.
@@ -54,7 +54,7 @@ def compose(settings: Settings, nodes: list[dict[str, float]], access: Access) -
     cards = [read_card(model) for model in settings.models]
     catalog = Catalog(cards)
     # A change starts every new replica before it stops an old one, and lets that one's requests end.
-    deployment = partial(
+    deployment: Any = partial(
         serve.deployment, max_surge_percent=100, graceful_shutdown_timeout_s=settings.longest_request_s
     )
 
@@ -99,9 +99,7 @@ def _model(deployment: Any, settings: ModelSettings, card: ModelCard, placement:
         # The replica does the queueing, by priority, and the refusing. Serve's own queue knows no priority.
         max_ongoing_requests=(len(Priority) + 1) * settings.max_requests + 256,
         max_queued_requests=1024,
-        request_router_config=RequestRouterConfig(
-            request_router_class="deployments.model.routing:PrefixRouter"
-        ),
+        request_router_config={"request_router_class": "deployments.model.routing:PrefixRouter"},
         ray_actor_options=placement.actor_options | {"runtime_env": _MODEL_ENV},
     )(Model).bind(card, settings, placement.resources)
     return ModelWiring(handle, placement.min_replicas, placement.resources.device, settings.handler)

@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from deployments.ingress.access import KEY_VARIABLE, Access, is_loopback, key_digest
+from deployments.ingress.access import Access, is_loopback, key_digest
 from deployments.shared.errors import ConfigError
-from deployments.shared.settings import Settings
+from deployments.shared.settings import KEY_VARIABLE, Settings
 
 # HAProxy cuts a connection after each of these, with its defaults here.
 _PROXY_LIMITS = {"RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": 120, "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": 3600}

@@ -30,7 +30,7 @@ def choose_task(config: Any, asked: str | None, sentence_model: str | None) -> t
     family = "translation" if task.startswith("translation_") else task
     if family not in _HEADS:
         raise ValueError(f"there is no task '{task}'; the tasks are {', '.join(_HEADS)}")
-    if saved in _HEADS[family]:
+    if saved and saved in _HEADS[family]:
         head = saved
     # Any body gives vectors. An encoder has a causal class too, but its checkpoints were not trained as one.
     elif (head := _HEADS[family][0]) not in (Head.POOLED, Head.HIDDEN) and not (

@@ -12,8 +12,8 @@ from urllib.parse import unquote
 import ray
 
 from deployments.shared.errors import Forbidden, Unauthenticated
+from deployments.shared.settings import KEY_VARIABLE
 
-KEY_VARIABLE = "HEADRACE_API_KEY"
 _NODES_FRESH_FOR_S = 5
 
 

@@ -7,7 +7,7 @@ from deployments.shared import options
 from deployments.shared.cards import ModelCard
 from deployments.shared.errors import InvalidRequest
 from deployments.shared.messages import Analysed, Generated, GenerationRequest, TaskRequest, join
-from deployments.shared.serialization import as_text
+from deployments.shared.serialization import as_object, as_text
 from deployments.shared.tasks import TASKS, find_task
 
 SPELLINGS = {"stop": "stop_strings", "stop_sequence": "stop_strings", "stop_sequences": "stop_strings"}
@@ -47,6 +47,7 @@ def generation_call(
     defaults: Mapping[str, Any] | None,
 ) -> "GenerationPipeline":
     given = dict(arguments)
+    given |= as_object(given.pop("generate_kwargs", None) or {}, "'generate_kwargs'")
     full_text = flag(given.pop("return_full_text", None), "return_full_text", full_text)
     asked = options.validate(given, SPELLINGS)
     options.refuse_unreported(asked)

@@ -52,7 +52,8 @@ class Link:
                     )
             return task.result()
         finally:
-            task.cancel()
+            if task.cancel():  # Serve makes an error of that, which asyncio would log if nobody looked at it
+                task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
 
     @contextmanager
     def _translated(self, response: Any) -> Iterator[None]:

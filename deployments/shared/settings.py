@@ -17,6 +17,7 @@ from pydantic import (
 
 from deployments.shared.errors import ConfigError, describe
 
+KEY_VARIABLE = "HEADRACE_API_KEY"
 # A name is one segment of a URL path, and the value of a header.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=128)]
 Topic = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]+$", max_length=249)]

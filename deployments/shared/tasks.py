@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from types import GenericAlias
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
@@ -124,8 +126,9 @@ class Task:
     texts: Callable[[Any, Any, ModelCard], list[Text]] = lambda text, *_: [Text(text)]
     needs_places: bool = False
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_inputs", TypeAdapter(list[self.input_type]))
+    @cached_property
+    def _inputs(self) -> TypeAdapter:
+        return TypeAdapter(GenericAlias(list, self.input_type))
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -159,7 +162,7 @@ class Task:
         if parsed.max_length and not parsed.truncation and parsed.overlap() is None:
             raise InvalidRequest("Option 'max_length' needs 'truncation'")
         try:
-            return vars(self)["_inputs"].validate_python(list(inputs)), parsed
+            return self._inputs.validate_python(list(inputs)), parsed
         except ValidationError as error:
             raise InvalidRequest(f"Bad input, counting from 0: {describe(error)}") from None
 

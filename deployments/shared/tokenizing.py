@@ -120,7 +120,8 @@ class SegmentEncoder:
         return len(whole) - whole.special_tokens_mask[-1]
 
     def _segment(self, parts: list[Any], num_prefix_tokens: int, with_places: bool, what: str) -> Segment:
-        whole, places = self._backend.post_process(*parts), None
+        whole = self._backend.post_process(*parts)
+        places: list[Any] | None = None
         if not len(whole):
             raise InvalidRequest(f"{what} is empty")
         if with_places:

@@ -1,6 +1,7 @@
 """A user's side of Kafka, and an ingest whose model is scripted."""
 
 import asyncio
+import itertools
 import json
 import threading
 import time
@@ -23,7 +24,7 @@ from deployments.shared.catalog import Catalog
 from deployments.shared.messages import Completion, Generated, Priority
 from deployments.shared.planning import plan, resolve_options
 from deployments.shared.settings import KafkaSettings
-from devtools.processes import free_port
+from graph.configs import free_port
 from tests.cards import card
 
 PASSWORD = "correct-horse"
@@ -111,6 +112,12 @@ class Topics:
             assert time.monotonic() < deadline, f"{topic} has only {len(records)} records"
             records += [record for batch in reader.poll(100).values() for record in batch]
         return list(records)
+
+    @staticmethod
+    def polled_again():
+        """For `read`: goes on for ten more polls, to catch what should not be there."""
+        polls = itertools.count()
+        return lambda _: next(polls) >= 10
 
     def texts(self, until):
         return [generated_text(json.loads(record.value)) for record in self.read(self.output, until)]

@@ -14,7 +14,8 @@ from kafka.admin import ACL, ACLOperation, ACLPermissionType, ResourcePattern, R
 
 from deployments.kafka import clients, ingest
 from deployments.kafka.scaling import follow_lag
-from devtools.processes import free_port, wait_until
+from devtools.processes import wait_until
+from graph.configs import free_port
 from tests.kafka.support import PASSWORD, ScriptedIngest, Topics, infer_body
 
 MODES = ["at_least_once", "exactly_once"]

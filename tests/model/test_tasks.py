@@ -193,17 +193,29 @@ def test_question_answering():
     assert best["score"] > second["score"]
 
 
-@pytest.mark.parametrize("task", ["summarization", "translation_en_to_de"])
-def test_a_task_brings_the_checkpoints_prefix_and_beams(task):
-    checkpoint, text = "google-t5/t5-small", " ".join(workload.SENTENCES[:3])
-    settings = dict(reference_model(checkpoint).config.task_specific_params[task])
-    ours = Model(checkpoint, task=task)
+def summarize(checkpoint, text, **settings):
+    ours = Model(checkpoint, **settings)
     job = Job(ours.preparer.prepare(GenerationRequest(ours.card, [text], {}), Priority.LIVE))
     with torch.inference_mode():
         ours.engine.add(job)
     ours.finish()
     assert job.work.options.num_beams == 4
-    assert join(job.output)[0].text == reference_text(checkpoint, settings.pop("prefix") + text, **settings)
+    return join(job.output)[0].text
+
+
+@pytest.mark.long
+def test_bart_large_cnn():
+    checkpoint, text = "facebook/bart-large-cnn", " ".join(workload.SENTENCES[:12])
+    assert summarize(checkpoint, text) == reference_text(checkpoint, text)
+
+
+@pytest.mark.parametrize("task", ["summarization", "translation_en_to_de"])
+def test_a_task_brings_the_checkpoints_prefix_and_beams(task):
+    checkpoint, text = "google-t5/t5-small", " ".join(workload.SENTENCES[:3])
+    settings = dict(reference_model(checkpoint).config.task_specific_params[task])
+    assert summarize(checkpoint, text, task=task) == reference_text(
+        checkpoint, settings.pop("prefix") + text, **settings
+    )
 
 
 def test_a_long_text_is_refused_unless_the_caller_asks_for_a_cut():

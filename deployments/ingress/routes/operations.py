@@ -56,7 +56,7 @@ def routes(
             | await describe(wiring.models[card.name].handle)
             for card in wiring.catalog
         ]
-        ingest = None
+        ingest: Json | None = None
         if kafka:
             ingest = await describe(kafka) | {"members": []}
             if ingest["replicas"]:

@@ -68,7 +68,7 @@ class Runner:
         self._copy_blocks(chunks)
         if self._encoder and (admitted := [row for row, start, _ in chunks if start == 0]):
             self._encode(self._encoder, admitted)
-        spans, cross, tokens, positions, wanted = [], [], [], [], []
+        spans, cross, tokens, positions, wanted = [], [], [], [], list[int]()
         places, num_packed = [slice(0)] * len(chunks), 0
         for index in sorted(range(len(chunks)), key=lambda i: chunks[i].end - chunks[i].start > 1):
             (row, start, end), first = chunks[index], len(wanted)

@@ -67,7 +67,7 @@ class HttpMethod:
         }
 
     def fields(self, body: Json) -> Json:
-        if unknown := body.keys() - self.schema["properties"]:  # type: ignore[operator]
+        if unknown := body.keys() - self.schema["properties"]:
             raise SchemaViolation(f"Unknown key {quoted(min(unknown))}")
         inputs, parameters = body.get("inputs"), body.get("parameters") or {}
         if len(self._required) == 1:

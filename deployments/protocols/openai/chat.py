@@ -61,8 +61,8 @@ def _message(given: object) -> Json:
         if any(as_object(part, "Each part of 'content'").get("type") != "text" for part in content):
             raise InvalidRequest("Only parts of type 'text' are supported")
         content = "\n".join(as_text(part.get("text"), "A part's 'text'") for part in content)
-    name = {"name": as_text(message["name"], "A message's 'name'")} if message.get("name") else {}
-    return {"role": _ROLES[role], "content": as_text(content, "A message's 'content'"), **name}
+    named = {"name": as_text(message["name"], "A message's 'name'")} if message.get("name") else {}
+    return {"role": _ROLES[role], "content": as_text(content, "A message's 'content'"), **named}
 
 
 def _token(token: Token) -> Json:

@@ -20,8 +20,7 @@ class CudaKernels(Kernels):
     _pool: Any = None
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        # The first run compiles the kernels and copies the layouts, neither of which can be recorded.
-        step()
+        super().capture(step)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
             result = step()
@@ -72,9 +71,9 @@ class CudaKernels(Kernels):
 
 @triton.jit
 def _rotate(
-    heads: Any,
-    cos: Any,
-    sin: Any,
+    heads: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
     num_heads: tl.constexpr,
     num_rotated: tl.constexpr,
     dim: tl.constexpr,
@@ -94,14 +93,14 @@ def _rotate(
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend(
-    heads: Any,  # [tokens, all_heads, dim]
-    cache: Any,  # [slots, 2, kv_heads, dim]
-    tiles: Any,  # Layout.tiles
-    table: Any,
-    table_stride: Any,
-    bias: Any,  # [heads, 2 * reach + 1]
-    scale: Any,
-    out: Any,
+    heads: tl.tensor,  # [tokens, all_heads, dim]
+    cache: tl.tensor,  # [slots, 2, kv_heads, dim]
+    tiles: tl.tensor,  # Layout.tiles
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    bias: tl.tensor,  # [heads, 2 * reach + 1]
+    scale: tl.tensor,
+    out: tl.tensor,
     reach: tl.constexpr,
     causal: tl.constexpr,
     all_heads: tl.constexpr,

@@ -74,6 +74,7 @@ class Kernels:
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Something that does what `step` does, from the same buffers."""
+        step()  # compiles the kernels and copies the layouts, neither of which can be recorded
         return step
 
     def padded(self, num_tokens: int) -> int:
@@ -109,9 +110,9 @@ class Kernels:
         out, flat = heads.new_zeros((len(heads), num_heads, heads.shape[2])), cache.flatten(0, 1)
         attention = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=True)
         if count := layout.num_decodes:
-            slots, mask = layout.padded_decodes
+            slots, padding = layout.padded_decodes
             keys, values = flat[slots].permute(2, 0, 3, 1, 4)
-            out[:count] = attention(heads[:count, :num_heads, None], keys, values, mask)[:, :, 0]
+            out[:count] = attention(heads[:count, :num_heads, None], keys, values, padding)[:, :, 0]
         for queries, slots, mask, is_causal in layout.prefills:
             keys, values = flat.index_select(0, slots).permute(1, 2, 0, 3)[:, None]
             query = heads[queries, :num_heads].transpose(0, 1)[None]

@@ -3,10 +3,14 @@ import gzip
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+import tritonclient.grpc
+import tritonclient.http
+from tritonclient.utils import InferenceServerException
 
 from tests.checkpoints import GPT2, reference_text
-from tests.e2e.support import PROMPT, QUESTION, events
+from tests.e2e.support import PROMPT, QUESTION, events, run_client, triton_input
 from tests.kafka.support import generated_text, infer_body
 
 INFER = "/v2/models/transformer/infer"
@@ -190,3 +194,71 @@ def test_body_sizes_and_compression(http):
         413,
         413,
     ]
+
+
+@pytest.mark.parametrize("module", [tritonclient.http, tritonclient.grpc])
+def test_tritonclient(server, expected, module):
+    client = module.InferenceServerClient(
+        server.grpc_address if module is tritonclient.grpc else server.url[7:]
+    )
+    assert (client.is_server_live(), client.is_server_ready(), client.is_model_ready("transformer")) == (
+        True,
+    ) * 3
+    assert "binary_tensor_data" in str(client.get_server_metadata())
+    assert "array_inputs" in str(client.get_model_metadata("transformer"))
+    assert "minilm" in str(client.get_model_repository_index())
+    inputs = [triton_input(module, "text_input", [PROMPT, PROMPT])]
+    reply = client.infer("transformer", inputs, parameters={"temperature": 0, "max_tokens": 12})
+    assert reply.as_numpy("text_output").tolist() == [expected.encode()] * 2
+    vectors = client.infer("minilm", inputs).as_numpy("output")
+    assert (vectors.shape, vectors.dtype, round(float(vectors[0] @ vectors[1]), 4)) == (
+        (2, 384),
+        "float32",
+        1,
+    )
+    with pytest.raises(InferenceServerException, match="'nope' not found"):
+        client.infer("nope", inputs)
+    with pytest.raises(InferenceServerException, match="deadline"):
+        client.infer("transformer", inputs, timeout=1000, parameters={"max_tokens": 900, "ignore_eos": True})
+
+
+def test_tritons_stream_carries_several_requests_and_their_errors(server, expected):
+    client, received = tritonclient.grpc.InferenceServerClient(server.grpc_address), []
+    client.start_stream(lambda result, error: received.append(error or result))
+    inputs = [triton_input(tritonclient.grpc, "text_input", [PROMPT])]
+    for name, model, stream in [
+        ("bad", "nope", True),
+        ("pieces", "transformer", True),
+        ("whole", "transformer", False),
+    ]:
+        client.async_stream_infer(
+            model, inputs, request_id=name, parameters={"temperature": 0, "max_tokens": 12, "stream": stream}
+        )
+    client.stop_stream()
+    error, *results = received
+    assert "'nope' not found" in str(error)
+    for name, is_one in (("pieces", False), ("whole", True)):
+        own = [result for result in results if result.get_response().id == name]
+        assert (b"".join(r.as_numpy("text_output")[0] for r in own).decode(), len(own) == 1) == (
+            expected,
+            is_one,
+        )
+        finals = [r.get_response().parameters["triton_final_response"].bool_param for r in own]
+        assert finals == [False] * (len(own) - 1) + [True]
+
+
+def test_mlservers_own_codecs(server, expected):
+    report = run_client("mlserver", server.url, server.grpc_address, "transformer", PROMPT, "minilm")
+    assert report["replies"] == [{"output": [{"generated_text": PROMPT + expected}]}] * 3
+    over_rest, over_grpc = np.array(report["vectors"])
+    assert (over_rest.shape, report["platform"]) == ((2, 384), "huggingface")
+    np.testing.assert_allclose(over_rest, over_grpc, atol=1e-6)
+
+
+def test_vectors_over_kafka_as_numbers_or_base64(ask_kafka):
+    body = {"inputs": [tensor("array_inputs", [PROMPT, QUESTION])]}
+    (plain,) = json.loads(ask_kafka(body, "numbers", "minilm").value)["outputs"]
+    body["outputs"] = [{"name": "output", "parameters": {"content_type": "base64"}}]
+    (packed,) = json.loads(ask_kafka(body, "packed", "minilm").value)["outputs"]
+    assert plain["shape"] == packed["shape"] == [2, 384]
+    assert np.array(plain["data"], "<f4").tobytes() == base64.b64decode(packed["data"][0])

@@ -1,7 +1,12 @@
-import openai
-import pytest
+from typing import Literal
 
-from tests.checkpoints import GPT2, reference_text, tokenizer
+import numpy as np
+import openai
+import pydantic
+import pytest
+from sentence_transformers import SentenceTransformer
+
+from tests.checkpoints import GPT2, MINILM, SMOLLM, reference_text, tokenizer
 from tests.e2e.support import PROMPT, QUESTION
 
 
@@ -87,3 +92,65 @@ def test_errors(client, changes, kind, message):
     with pytest.raises(kind) as raised:
         client.completions.create(**{"model": "transformer", "prompt": "a"} | changes)
     assert message in raised.value.body["message"]
+
+
+def test_chat_wakes_its_model_and_uses_the_template(client):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    ask = {"model": "smollm2", "temperature": 0, "logprobs": True, "top_logprobs": 2}
+    ids = tokenizer(SMOLLM).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    reply = client.chat.completions.create(messages=messages, **ask)
+    (choice,) = reply.choices
+    assert (choice.message.role, choice.finish_reason, reply.usage.prompt_tokens) == (
+        "assistant",
+        "stop",
+        len(ids),
+    )
+    assert "Paris" in choice.message.content
+    assert {len(token.top_logprobs) for token in choice.logprobs.content} == {2}
+    parts = [{"role": "user", "content": [{"type": "text", "text": messages[0]["content"]}]}]
+    with client.chat.completions.stream(messages=parts, **ask) as stream:
+        assert stream.get_final_completion().choices[0].message.content == choice.message.content
+
+
+def test_structured_output(client):
+    class City(pydantic.BaseModel):
+        name: Literal["Paris", "Ely"]
+        is_capital: bool
+
+    ask = {"model": "smollm2", "messages": [{"role": "user", "content": "Name a city."}], "n": 3, "seed": 1}
+    assert [
+        type(c.message.parsed) for c in client.chat.completions.parse(**ask, response_format=City).choices
+    ] == [City] * 3
+    for changes, message in [
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}},
+            "uniqueItems",
+        ),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "'tools' is not supported"),
+        ({"model": "transformer"}, "no chat template"),
+        ({"model": "minilm"}, "cannot generate"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=message):
+            client.chat.completions.create(**ask | changes)
+
+
+def test_embeddings_and_rerank(client, http):
+    texts = [PROMPT, QUESTION, "Nitrogen boils at 77 kelvin."]
+    vectors = SentenceTransformer(MINILM).encode(texts)
+    for form in ({}, {"encoding_format": "float"}):  # the client asks for base64 unless told
+        reply = client.embeddings.create(model="minilm", input=texts, **form)
+        np.testing.assert_allclose([item.embedding for item in reply.data], vectors, atol=1e-5)
+    (short,) = client.embeddings.create(model="minilm", input=PROMPT, dimensions=8).data
+    np.testing.assert_allclose(short.embedding, vectors[0, :8] / np.linalg.norm(vectors[0, :8]), atol=1e-5)
+    body = {
+        "query": QUESTION,
+        "documents": [PROMPT, {"text": texts[2]}],
+        "top_n": 1,
+        "return_documents": True,
+    }
+    best = {
+        "index": 1,
+        "relevance_score": pytest.approx(vectors[1] @ vectors[2], abs=1e-4),
+        "document": {"text": texts[2]},
+    }
+    assert http.post("/v1/rerank", json=body).json()["results"] == [best]

@@ -4,6 +4,8 @@ import httpx
 import pytest
 
 from devtools.server import Server, load_config
+from tests.checkpoints import GPT2, reference_text
+from tests.e2e.support import CAIKIT, PROMPT, reflected
 from tests.kafka.support import Topics
 
 
@@ -39,3 +41,14 @@ def ask_kafka(server, broker):
 
         ask.topics = topics
         yield ask
+
+
+@pytest.fixture(scope="package")
+def caikit(server):
+    return reflected(server.grpc_address, CAIKIT)
+
+
+@pytest.fixture(scope="package")
+def expected():
+    """The greedy continuation of PROMPT, in twelve tokens."""
+    return reference_text(GPT2, PROMPT, max_new_tokens=12)

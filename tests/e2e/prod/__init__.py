@@ -1,0 +1,1 @@
+"""Against configs/prod.yaml. A package, so that the server stops when its tests end."""

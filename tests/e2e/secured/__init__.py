@@ -1,0 +1,1 @@
+"""A server started by `headrace serve`, with a key, tracing, a handler and the other settings."""
