@@ -22,7 +22,13 @@ from graph.checkpoints import read_card
 
 class Bare:
     def __init__(self, checkpoint: str, dtype: str, device: str = "cpu") -> None:
-        settings = ModelSettings.model_validate({"model": checkpoint, "dtype": dtype})
+        settings = ModelSettings.model_validate(
+            {
+                "model": checkpoint,
+                "dtype": dtype,
+                "cache_gib": workload.CACHE_GIB if device == "cpu" else None,
+            }
+        )
         self.card = read_card(settings)
         self._engine, self._preparer = (
             load_engine(self.card, settings, Resources(device)),
@@ -67,7 +73,7 @@ def main(name: str, dtype: str, seed: int) -> dict[str, Any]:
             [TaskRequest(bare.card, "embedding", texts[i : i + 32]) for i in range(0, len(texts), 32)], 4
         )
         return {"32 texts a request": len(texts) / (time.perf_counter() - started)}
-    bare.rate(workload.generation(seed + 1, 8, new_tokens=(4, 4)), 8)
+    bare.rate(workload.generation(seed + 1, 64, (90, 100), (2, 8)), 32)
     figures: dict[str, Any] = {
         "32 clients": bare.rate(workload.generation(seed), 32),
         "one client": bare.rate(workload.single(seed + 2), 1),

@@ -126,20 +126,23 @@ def _behind_a_backlog(report: Report, server: Server, address: str, folder: Path
 
 def memory(report: Report) -> None:
     """The peak of each process that holds records, after 10,000 and after 100,000 short texts."""
-    with servers.broker() as address, tempfile.TemporaryDirectory() as folder:
-        with servers.headrace("float32", "minilm", kafka={"bootstrap_servers": address}) as (server, _):
-            for count in (10_000, 100_000):
-                texts, job_peak = [[f"a{number % 10}"] for number in range(count)], 0
-                backlogs.over_kafka(address, "minilm", texts)
-                with backlogs.start_job(server.url, "minilm", texts, Path(folder)) as job:
-                    while job.poll() is None:
-                        with suppress(OSError, psutil.Error):
-                            job_peak = max(job_peak, servers.peak_mib(psutil.Process(job.pid)))
-                        time.sleep(0.2)
-                report.add(f"peak memory at {count} records, MiB", "headrace transform", job_peak)
-                for name in ("KafkaIngest", "Ingress", "Model-minilm"):
-                    report.add(
-                        f"peak memory at {count} records, MiB",
-                        name,
-                        servers.peak_mib(server.replicas(name)[0]),
-                    )
+    with (
+        servers.broker() as address,
+        tempfile.TemporaryDirectory() as folder,
+        servers.headrace("float32", "minilm", kafka={"bootstrap_servers": address}) as (server, _),
+    ):
+        for count in (10_000, 100_000):
+            texts, job_peak = [[f"a{number % 10}"] for number in range(count)], 0
+            backlogs.over_kafka(address, "minilm", texts)
+            with backlogs.start_job(server.url, "minilm", texts, Path(folder)) as job:
+                while job.poll() is None:
+                    with suppress(OSError, psutil.Error):
+                        job_peak = max(job_peak, servers.peak_mib(psutil.Process(job.pid)))
+                    time.sleep(0.2)
+            report.add(f"peak memory at {count} records, MiB", "headrace transform", job_peak)
+            for name in ("KafkaIngest", "Ingress", "Model-minilm"):
+                report.add(
+                    f"peak memory at {count} records, MiB",
+                    name,
+                    servers.peak_mib(server.replicas(name)[0]),
+                )

@@ -16,13 +16,12 @@ import httpx
 import psutil
 
 from benchmarks.peers import environments
-from benchmarks.workload import CHECKPOINTS
+from benchmarks.workload import CACHE_GIB, CHECKPOINTS
 from devtools.broker import Broker
 from devtools.processes import family, kill, wait_until
 from devtools.server import Server, load_config
 from graph.configs import free_port
 
-CACHE_GIB = 1  # for every contender that has such a setting
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1"}
 
 

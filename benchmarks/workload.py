@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 SENTENCES = Path(__file__).with_name("prose.txt").read_text().splitlines()
+CACHE_GIB = 1  # for every contender that has such a setting
 CHECKPOINTS = {
     "distilgpt2": "distilbert/distilgpt2",
     "flan-t5-small": "google/flan-t5-small",

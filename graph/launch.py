@@ -65,8 +65,9 @@ def running(config: Config, metrics_port: int | None = None) -> Iterator[str]:
             while not _answers(url):
                 time.sleep(0.2)
             yield url
-        finally:
             logger.info("Finishing the requests under way, then stopping")
+            serve.get_app_handle(name).broadcast("drain").results()
+        finally:
             # Serve stops callers before what they call, but itself waits for only 30 s.
             serve.shutdown()
             while any(

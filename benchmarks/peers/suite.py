@@ -39,7 +39,7 @@ def over_http(report: Report, contender: str, url: str, name: str, dtype: str, s
         measured = measure(senders.openai(url, name, stream, **options), tasks, clients)
         report.rate(f"{name}, {dtype}, {work}", contender, measured)
 
-    measure(senders.openai(url, name), workload.generation(seed + 1, 32, new_tokens=(2, 8)), 32)
+    measure(senders.openai(url, name), workload.generation(seed + 1, 64, (90, 100), (2, 8)), 32)
     run("32 clients", workload.generation(seed))
     run("one client", workload.single(seed + 2), 1)
     if name == "smollm2" and dtype != "int8":

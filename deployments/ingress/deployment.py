@@ -1,5 +1,6 @@
 """The Ingress deployment: every live protocol, over one pipeline."""
 
+import asyncio
 from collections.abc import Mapping
 from importlib.metadata import version
 
@@ -37,6 +38,8 @@ class Ingress:
         kafka: DeploymentHandle | None,
     ) -> None:
         pipeline, protocols = Pipeline(wiring, Priority.LIVE), settings.protocols
+        bulk = Pipeline(wiring, Priority.BULK)
+        self._pipelines = pipeline, bulk
         self._access, self._max_bytes = access, settings.ingress.max_body_bytes
         self._routers = [
             open_inference.routes(pipeline),
@@ -44,7 +47,7 @@ class Ingress:
             cohere.routes(pipeline),
             caikit.routes(pipeline),
             sagemaker.routes(pipeline, protocols.sagemaker_replies, vocabularies),
-            operations.routes(wiring, kafka, protocols.sagemaker_replies, vocabularies),
+            operations.routes(bulk, wiring, kafka, protocols.sagemaker_replies, vocabularies),
         ]
         handlers = (
             standard.handlers(pipeline)
@@ -53,6 +56,11 @@ class Ingress:
             | openllm.handlers(pipeline, Service(wiring.catalog, protocols, settings.longest_request_s))
         )
         self.dispatcher = Dispatcher(handlers, access, self._max_bytes)
+
+    async def drain(self) -> None:
+        """For `headrace serve`. Serve's own shutdown ends its proxy first, and with it every open request."""
+        await asyncio.gather(*(pipeline.drain() for pipeline in self._pipelines))
+        await asyncio.sleep(1)  # for the last replies to leave the proxy
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         """Built in the replica, because a FastAPI application does not pickle reliably."""

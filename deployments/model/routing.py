@@ -5,7 +5,7 @@ import random
 from array import array
 from typing import Any
 
-from ray.serve.request_router import RequestRouter
+from ray.serve.request_router import FIFOMixin, RequestRouter
 
 from deployments.shared.messages import Generation
 
@@ -14,7 +14,9 @@ PREFIX_TOKENS = 128
 _LEEWAY = 8
 
 
-class PrefixRouter(RequestRouter):
+class PrefixRouter(FIFOMixin, RequestRouter):
+    """Without the mixin Serve tells calls apart by their parent request, and loses some that share one."""
+
     async def choose_replicas(
         self, candidate_replicas: list[Any], pending_request: Any = None
     ) -> list[list[Any]]:

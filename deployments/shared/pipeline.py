@@ -77,6 +77,8 @@ class Pipeline:
 
     async def is_ready(self, *models: str) -> bool:
         """Of these models, or of all that have resting replicas."""
+        if any(model.shedder.is_closed for model in self._models.values()):
+            return False
         wirings = self._wiring.models
         chosen = [wirings[name] for name in models] or [
             own for own in wirings.values() if own.resting_replicas
@@ -86,6 +88,9 @@ class Pipeline:
             *((own.handle, not own.resting_replicas) for own in chosen),
         ]
         return all([await self.readiness.is_ready(handle, may_sleep) for handle, may_sleep in checks])
+
+    async def drain(self) -> None:
+        await asyncio.gather(*(model.shedder.close() for model in self._models.values()))
 
     async def num_replicas(self, model: str) -> int:
         return await self.readiness.num_replicas(self._wiring.models[model].handle)

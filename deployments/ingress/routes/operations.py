@@ -15,7 +15,6 @@ from deployments.protocols.sagemaker import bodies
 from deployments.protocols.sagemaker.recordio import Vocabularies
 from deployments.shared.background import Persistent
 from deployments.shared.errors import InvalidRequest, Unavailable, public
-from deployments.shared.messages import Priority
 from deployments.shared.pipeline import Pipeline, Wiring
 from deployments.shared.serialization import dumps
 
@@ -24,10 +23,13 @@ _LAG_TIMEOUT_S = 5
 
 
 def routes(
-    wiring: Wiring, kafka: DeploymentHandle | None, style: str, vocabularies: Mapping[str, Vocabularies]
+    pipeline: Pipeline,
+    wiring: Wiring,
+    kafka: DeploymentHandle | None,
+    style: str,
+    vocabularies: Mapping[str, Vocabularies],
 ) -> APIRouter:
     api = router("bulk", json_errors(render_error))
-    pipeline = Pipeline(wiring, Priority.BULK)
     # The job itself waits out a model that stays away, and can be resumed.
     persistent = Persistent(pipeline.run, retry_for_s=30)
 

@@ -1,5 +1,6 @@
 """MLServer's own types, codecs and stubs, over REST and gRPC."""
 
+import importlib.util
 import json
 import sys
 import urllib.request
@@ -8,7 +9,12 @@ import grpc
 from mlserver.codecs import NumpyCodec
 from mlserver.grpc import converters, dataplane_pb2, dataplane_pb2_grpc
 from mlserver.types import InferenceResponse
-from mlserver_huggingface.codecs import HuggingfaceRequestCodec
+
+# The package's own __init__ imports its server, and so torch and TensorFlow. The codecs need neither.
+sys.modules["mlserver_huggingface"] = importlib.util.module_from_spec(
+    importlib.util.find_spec("mlserver_huggingface")
+)
+HuggingfaceRequestCodec = importlib.import_module("mlserver_huggingface.codecs").HuggingfaceRequestCodec
 
 url, address, model, prompt, embedder = sys.argv[1:]
 stub = dataplane_pb2_grpc.GRPCInferenceServiceStub(grpc.insecure_channel(address))

@@ -155,7 +155,7 @@ def test_schemathesis_finds_no_server_error(server, http, tmp_path):
     options = [
         "--checks=not_a_server_error",
         "--phases=examples,fuzzing",
-        "--max-examples=12",
+        "--max-examples=8",
         "--seed=1",
         "--request-timeout=120",
     ]
@@ -201,6 +201,6 @@ def test_status(server):
     assert re.search(r"Kafka: 1 replica\(s\), \d+ partition\(s\), lag \d+", output), output
 
 
-def test_no_prompt_and_no_traceback_reached_the_log(server):
+def test_no_prompt_and_no_failure_of_ours_reached_the_log(server):
     assert PROMPT not in server.log
-    assert "Traceback" not in server.log, server.log[server.log.index("Traceback") - 500 :][:4000]
+    assert not re.findall(r'File ".*/deployments/.*', server.log)

@@ -42,12 +42,11 @@ def test_every_route_but_health_needs_the_key(server, http):
 def test_every_rpc_but_health_needs_the_key(server):
     channel, open_methods = grpc.insecure_channel(server.grpc_address), set()
     for name, method in METHODS.items():
-        try:
-            next(channel.stream_stream(f"/{method.containing_service.full_name}/{name}")(iter([b""]), 30))
-        except grpc.RpcError as error:
-            if error.code() is grpc.StatusCode.UNAUTHENTICATED:
-                continue
-        open_methods.add(name)
+        call = channel.stream_stream(f"/{method.containing_service.full_name}/{name}")(iter([b""]), 2)
+        with suppress(grpc.RpcError):
+            list(call)
+        if call.code() is not grpc.StatusCode.UNAUTHENTICATED:
+            open_methods.add(name)
     assert open_methods - {"List"} == {"Check", "Watch", "ServerLive", "ServerReady", "ModelReady"}
 
 

@@ -28,10 +28,11 @@ assert BLOCK_SIZE == LANES
 def store_keys(
     heads: int, num_heads: int, slots: NDArray, cache: int, kv_heads: int, dim: int, is_bfloat16: bool
 ) -> None:
-    for index in numba.prange(len(slots)):
-        token = np.int64(index)
-        block, position = slots[token] // BLOCK_SIZE, slots[token] % BLOCK_SIZE
-        for head in range(kv_heads):
+    # Head by head, so that a prompt's tokens fill a block while it is in the cache.
+    for index in numba.prange(-(-len(slots) // BLOCK_SIZE) * kv_heads):
+        first, head = np.int64(index) // kv_heads * BLOCK_SIZE, np.int64(index) % kv_heads
+        for token in range(first, min(first + BLOCK_SIZE, len(slots))):
+            block, position = slots[token] // BLOCK_SIZE, slots[token] % BLOCK_SIZE
             key = heads + 4 * dim * ((token + 1) * num_heads - 2 * kv_heads + head)
             start = (block * kv_heads + head) * 2 * BLOCK_SIZE * dim
             for d in range(dim):
