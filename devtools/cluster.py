@@ -14,12 +14,13 @@ from graph.configs import free_port
 
 
 class Cluster(Server):
-    """HAProxy runs on the head alone, since the nodes share one address."""
+    """HAProxy runs on the head alone, since the nodes share the address that it listens on."""
 
     def __init__(self, config: dict[str, Any], nodes: Sequence[Sequence[str]]) -> None:
         """Each node is its options for `ray start`."""
         super().__init__(config | {"proxy_location": "HeadOnly"}, {"RAY_AUTH_MODE": "disabled"})
-        del self.environment["RAY_ADDRESS"]
+        # The second keeps a node on 127.0.0.1, and forbids more nodes. Ours have other loopback addresses.
+        del self.environment["RAY_ADDRESS"], self.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
         self.config, self._nodes = yaml.safe_load(self.config_path.read_text()), nodes
         self._dashboard, self._workers = free_port(), list[subprocess.Popen[bytes]]()
 
@@ -34,15 +35,9 @@ class Cluster(Server):
                 "--object-store-memory=100000000",
             ],
         )
+        common += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
         head, *others = (
-            [
-                *common,
-                f"--dashboard-agent-listen-port={free_port()}",
-                "--min-worker-port=0",
-                "--max-worker-port=0",
-                *own,
-            ]
-            for own in self._nodes
+            [*common, f"--node-ip-address=127.0.0.{2 + index}", *own] for index, own in enumerate(self._nodes)
         )
         self.command = [
             *head,
@@ -54,14 +49,14 @@ class Cluster(Server):
         super().start()
         wait_until(lambda: is_listening(self._dashboard), "the head node", 120)
         for options in others:
-            command = [*options, f"--address=127.0.0.1:{port}"]
+            command = [*options, f"--address=127.0.0.2:{port}"]
             self._workers.append(
                 subprocess.Popen(command, cwd=ROOT, env=self.environment, stdout=subprocess.DEVNULL)
             )
         wait_until(
             lambda: self._api("GET", "v0/nodes")["data"]["result"]["total"] == len(self._nodes),
             "the nodes",
-            120,
+            60,
         )
         self.deploy()
 

@@ -26,6 +26,8 @@ def read_card(settings: ModelSettings) -> ModelCard:
     folder = Path(settings.model).expanduser()
     path = str(folder.resolve()) if folder.is_dir() else settings.model
     try:
+        if path.startswith(("/", ".", "~")) and not folder.is_dir():
+            raise ValueError("there is no such folder")
         card = _read(settings, Checkpoint(path, settings.revision, settings.trust_remote_code))
     except (OSError, ValueError, InvalidRequest) as error:
         cause = " ".join(str(error).split())

@@ -142,7 +142,7 @@ def _await_start(status: Any, settings: Settings) -> None:
         if not (application := status()):
             continue
         if application.status == "DEPLOY_FAILED" and not application.deployments:
-            raise ConfigError(application.message)
+            raise ConfigError(application.message.strip().splitlines()[-1])
         for name, own in application.deployments.items():
             if seen.get(name) == own.status:
                 continue

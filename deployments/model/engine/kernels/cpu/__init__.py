@@ -1,5 +1,7 @@
 """The kernels for x86. Activations stay in float32: a precision is that of the products and the cache."""
 
+import logging
+
 import numba
 import numpy as np
 import torch
@@ -22,6 +24,10 @@ class CpuKernels(Kernels):
         self.cache_dtype = torch.float32 if precision == "float32" else torch.bfloat16
         self._num_threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._num_threads)
+        if numba.threading_layer() == "workqueue":
+            logging.getLogger("ray.serve").warning(
+                "numba finds no OpenMP, which makes the model slow: install libgomp1"
+            )
         self._kind, self._arena = _KINDS[precision], Arena()
         self._has = torch.cpu.get_capabilities()
         self._uses_onednn = not self._has.get("avx512_f") or (
