@@ -4,7 +4,7 @@ FROM python:3.12-slim
 COPY . /src
 RUN pip install --no-cache-dir /src && rm -rf /src && useradd --create-home headrace
 # Triton compiles a small launcher at first use on a GPU, and KubeRay's probes call wget.
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev wget && rm -rf /var/lib/apt/lists/*
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev libgomp1 wget && rm -rf /var/lib/apt/lists/*
 COPY deploy/entrypoint.sh /usr/local/bin/entrypoint.sh
 USER headrace
 WORKDIR /home/headrace

@@ -14,7 +14,7 @@ import torch
 from deployments.model.engine.job import Engine, Job, Load
 from deployments.model.engine.pacing import Pacer
 from deployments.model.engine.turns import Turns
-from deployments.shared.errors import HeadraceError, ReplicaDied
+from deployments.shared.errors import HeadraceError, ReplicaDied, Unavailable
 
 logger = logging.getLogger("ray.serve")
 
@@ -56,8 +56,8 @@ class EngineThread:
 
     async def run(self, job: Job) -> AsyncGenerator[list[Any]]:
         """Yields all the output that is waiting each time. Closing the generator cancels the job."""
-        if self._failure:
-            raise self._failure
+        if self._failure:  # this job had no part in it
+            raise Unavailable(str(self._failure))
         inbox = self._inboxes[job] = _Inbox()
         self._commands.put((job, True))
         try:
