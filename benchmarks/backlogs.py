@@ -60,7 +60,14 @@ def start_job(url: str, model: str, tasks: Sequence[Any], folder: Path) -> subpr
     (path := folder / f"{time.time_ns()}.jsonl").write_text(
         "".join(json.dumps(payload) + "\n" for payload in payloads)
     )
-    command = [BIN / "headrace", "transform", path, folder / "out", f"--model={model}", f"--url={url}"]
+    command: list[str | Path] = [
+        BIN / "headrace",
+        "transform",
+        path,
+        folder / "out",
+        f"--model={model}",
+        f"--url={url}",
+    ]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
 
 

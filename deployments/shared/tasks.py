@@ -128,7 +128,8 @@ class Task:
 
     @cached_property
     def _inputs(self) -> TypeAdapter:
-        return TypeAdapter(GenericAlias(list, self.input_type))
+        listed: Any = GenericAlias(list, self.input_type)
+        return TypeAdapter(listed)
 
     @property
     def fields(self) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from graph.configs import settings_of
 from tests.checkpoints import GPT2, reference_text
 from tests.e2e.support import CAIKIT, PROMPT, events, reflected
 
+pytestmark = pytest.mark.long
 MODEL = "Model-gen"
 QUICK = {"upscale_delay_s": 0, "downscale_delay_s": 2, "look_back_period_s": 2, "metrics_interval_s": 1}
 
@@ -147,7 +148,7 @@ def test_a_rolling_change_of_model_drops_no_request_and_gpus_are_placed(cluster,
     for name, share in [("whole", 1), ("half", 0.5), ("other", 0.5)]:
         (replica,) = wait_until(
             lambda name=name: [
-                r for r in cluster.details(f"Model-{name}").get("replicas", []) if r["node_id"]
+                r for r in cluster.details(f"Model-{name}").get("replicas", []) if r.get("node_id")
             ],
             name,
             120,

@@ -1,6 +1,7 @@
 import json
 
 import httpx
+import pytest
 
 from devtools.server import Server, load_config
 from tests.checkpoints import reference_text
@@ -29,6 +30,7 @@ def test_a_start_that_fails_ends_with_its_cause():
         assert "Traceback" not in server.log
 
 
+@pytest.mark.long
 def test_a_job_with_no_server_starts_its_own(tiny, tmp_path):
     (tmp_path / "a.txt").write_text(PROMPT)
     unstarted = Server(load_config())

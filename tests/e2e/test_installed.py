@@ -15,6 +15,7 @@ from tests.checkpoints import reference_text
 from tests.e2e.support import CAIKIT, PROMPT, reflected
 from tests.kafka.support import Topics
 
+pytestmark = pytest.mark.long
 RECORD = b'{"inputs":[{"name":"args","shape":[1],"datatype":"BYTES","data":["ml server cant do bytes yet"]}]}'
 
 

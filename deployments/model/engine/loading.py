@@ -98,6 +98,7 @@ class _Loader:
         if kernels:
             source = self._probe if card.is_encoder_decoder else []
             expected = stock_logits(model, self._probe, source)
+            memory.own_weights(model)
             network = adopt(model, kernels, card.context_length)
             hidden = _states(network, _Probe(tokens=self._probe, source=source))
             self._compare(network.head.logits(hidden), expected)
@@ -105,7 +106,6 @@ class _Loader:
             network.head.argmax(hidden)
             kernels.keep_likeliest(torch.ones(1, 2, device=self._device), [1], [0.5])
             batcher = self._batcher(network)
-            memory.own_weights(model)
         return GenerationEngine(model, Vocabulary(self._tokenizer), batcher)
 
     def encoder(self, kernels: Kernels | None) -> Engine:
@@ -119,9 +119,9 @@ class _Loader:
             masked = [*self._probe[:3], mask_id or 0, *self._probe[4:]]
             segments = [Segment(masked[:7]), Segment(masked)]
             expected = torch.cat(encoder(segments))
+            memory.own_weights(model)
             encoder = PackedEncoder(encoder, kernels)
             self._compare(torch.cat(encoder(segments)), expected)
-            memory.own_weights(model)
         return EncoderEngine(encoder, Reader(card, model, self._tokenizer), self._token_budget)
 
     def _compare(self, actual: Tensor, expected: Tensor) -> None:

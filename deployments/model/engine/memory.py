@@ -3,8 +3,10 @@
 import ctypes
 import gc
 import platform
+from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 _CPU_CACHE_BYTES = 2 * 2**30
 _GPU_USABLE = 0.8  # the rest is for activations, the CUDA context and `generate`
@@ -20,10 +22,12 @@ def default_cache_bytes(device: torch.device, gpu_share: float) -> int:
     return int(min(total * gpu_share * _GPU_USABLE - torch.cuda.memory_allocated(device), free * _GPU_USABLE))
 
 
-def own_weights(model: torch.nn.Module) -> None:
-    """Copies the few weights that the kernels did not take, so that the mapped checkpoint file can go."""
+def own_weights(model: Any) -> None:
+    """Copies the weights that no kernel will pack, so that the mapped checkpoint file can go afterwards."""
+    packed = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Linear | Conv1D)}
+    packed -= {id(getattr(model.get_output_embeddings(), "weight", None))}
     for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.device.type == "cpu":
+        if tensor.device.type == "cpu" and id(tensor) not in packed:
             tensor.data = tensor.data.clone()
 
 

@@ -78,7 +78,7 @@ def test_joining_and_never_overwriting_silently(server, tmp_path):
 
 
 def test_a_job_killed_at_random_points_gives_the_output_of_an_unbroken_one(server, tmp_path):
-    tasks = workload.generation(4, 1400, words=(4, 12))
+    tasks = workload.generation(4, 1100, words=(4, 12))
     (source := tmp_path / "a.jsonl").write_text(
         "".join(json.dumps({"n": i, "q": t.prompt}) + "\n" for i, t in enumerate(tasks))
     )

@@ -34,6 +34,7 @@ from deployments.model.engine.kernels.reference import Linear
 GROUP = 128
 _ACTIVATIONS = {None: 0, "relu": 1, "silu": 2, "gelu_tanh": 3, "gelu": 4}
 _ALONE, _PLUS, _TIMES = range(3)
+_OWN_BYTES = 2 * CHUNK_BYTES + 2 * VECTOR_BYTES  # for each thread: a tile's sums, and a counter
 _PER_LANE = {FLOAT32: 1, WIDENED: 1, BFLOAT16: 2, INT8: 4}
 
 
@@ -136,7 +137,7 @@ def _linear_kernel(kind: int, per_lane: int) -> Callable[..., None]:
         # A tile's chunks, then for each group a vector of scales and one of offsets.
         chunks_bytes = -(-steps // LANES) * CHUNK_BYTES
         tile_bytes = chunks_bytes + -(-steps // run) * 2 * VECTOR_BYTES
-        buffer = np.empty(num_tiles * tile_bytes + num_threads * 2 * CHUNK_BYTES + VECTOR_BYTES, np.uint8)
+        buffer = np.empty(num_tiles * tile_bytes + num_threads * _OWN_BYTES + VECTOR_BYTES, np.uint8)
         packed = aligned(buffer)
         if num_tiles == 1:
             _pack(x, 0, rows, depth, per_lane, packed, packed + chunks_bytes)
@@ -156,10 +157,14 @@ def _linear_kernel(kind: int, per_lane: int) -> Callable[..., None]:
 
         panel_bytes = steps * step_bytes
         ahead_step = -(-step_bytes // num_tiles)
+        owned = packed + num_tiles * tile_bytes
+        for thread in range(num_threads):
+            simd.store(owned + thread * _OWN_BYTES + 2 * CHUNK_BYTES, 0.0)
         for index in numba.prange(num_threads):
             thread = np.int64(index)
-            sums = packed + num_tiles * tile_bytes + thread * 2 * CHUNK_BYTES
-            for panel in range(thread * num_panels // num_threads, (thread + 1) * num_panels // num_threads):
+            sums = owned + thread * _OWN_BYTES
+            panel, share = _next_panel(owned, thread, thread, num_threads, num_panels)
+            while panel >= 0:
                 right = weights + panel * panel_bytes
                 for t in range(num_tiles):
                     first, last = t * rows // num_tiles, (t + 1) * rows // num_tiles
@@ -184,9 +189,24 @@ def _linear_kernel(kind: int, per_lane: int) -> Callable[..., None]:
                     _finish(
                         sums, first, last, panel, affine, num_panels, width, activation, combine, other, out
                     )
+                panel, share = _next_panel(owned, thread, share, num_threads, num_panels)
         simd.keep_alive(buffer)
 
     return linear
+
+
+@simd.kernel()
+def _next_panel(owned: int, thread: int, share: int, num_threads: int, num_panels: int) -> tuple[int, int]:
+    """A thread works through its own share, then helps with the others': their threads may be held up."""
+    while share < thread + num_threads:
+        owner = share % num_threads
+        panel = owner * num_panels // num_threads + simd.take_number(
+            owned + owner * _OWN_BYTES + 2 * CHUNK_BYTES
+        )
+        if panel < (owner + 1) * num_panels // num_threads:
+            return panel, share
+        share += 1
+    return -1, share
 
 
 @simd.kernel()
