@@ -33,7 +33,7 @@ bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu: install
-	$(BIN)/pytest --noconftest tests/model/test_gpu.py
+	$(BIN)/pytest tests/model/test_gpu.py
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 kafka: install

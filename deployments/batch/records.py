@@ -70,7 +70,7 @@ def read(stream: IO[bytes], name: str, options: Options) -> Source:
         return Source(kind, (_row_record(row, table, options) for row in rows), table)
     if kind == "text" and options.field:
         raise JobError("--field does not apply to lines of text")
-    parse = _json_record if kind == "jsonl" else _text_record
+    parse = _json_record if kind == "jsonl" else lambda line, _: _text_record(line.rstrip(), options)
     return Source(
         kind, (_guarded(f"line {n}", line, parse, options) for n, line in enumerate(lines, 1) if line.strip())
     )

@@ -21,6 +21,7 @@ class Table(NamedTuple):
     delimiter: str
     column: int
     width: int
+    is_spaced: bool = False  # a space follows each delimiter, and belongs to no cell
 
 
 class Row(NamedTuple):
@@ -35,16 +36,18 @@ def read(lines: Iterator[str], field: str | None, delimiter: str | None) -> tupl
     if head and (declared := re.fullmatch(r"sep=(.)\n?", head[0])):  # Excel's own way to say
         head[0], delimiter = "\n", delimiter or declared[1]
     candidates = delimiter or _DELIMITERS
+    if not any(map(str.strip, head)) and len(head) < _HEAD_LINES:
+        return Table(None, _NO_DELIMITER, 0, 1), iter(())
     if field and field.isdecimal():
         table, skipped = _without_header(head, int(field), candidates), 0
     else:
         table, skipped = _with_header(head, (field,) if field else _USUAL_COLUMNS, candidates)
-    rows = _rows(chain(head[skipped:], lines), table.delimiter, skipped)
+    rows = _rows(chain(head[skipped:], lines), table.delimiter, skipped, table.is_spaced)
     return table, (_checked(row, table) for row in rows)
 
 
-def _rows(lines: Iterator[str], delimiter: str, skipped: int = 0) -> Iterator[Row]:
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+def _rows(lines: Iterator[str], delimiter: str, skipped: int = 0, is_spaced: bool = False) -> Iterator[Row]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     while True:
         first = skipped + reader.line_num + 1
         try:
@@ -88,7 +91,8 @@ def _with_header(head: list[str], names: tuple[str, ...], delimiters: str) -> tu
         raise JobError(
             f"both {cells[columns[0]]!r} and {cells[columns[1]]!r} could hold the text; pass --field"
         )
-    return Table(cells, delimiter, columns[0], len(cells)), number
+    is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+    return Table(list(map(str.strip, cells)), delimiter, columns[0], len(cells), is_spaced), number
 
 
 def _without_header(head: list[str], column: int, delimiters: str) -> Table:

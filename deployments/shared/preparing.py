@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from deployments.shared import planning
-from deployments.shared.cards import ModelCard
+from deployments.shared.cards import Head, ModelCard
+from deployments.shared.errors import InvalidRequest
 from deployments.shared.messages import (
     Analysed,
     Analysis,
@@ -18,6 +19,8 @@ from deployments.shared.messages import (
 from deployments.shared.serialization import as_text
 from deployments.shared.tasks import TOKENIZATION, find_task
 from deployments.shared.tokenizing import PromptEncoder, SegmentEncoder
+
+MAX_VECTORS = 2**14  # for a task that gives one for each token
 
 
 class Preparer:
@@ -65,4 +68,9 @@ class Preparer:
                 planning.require_count(count + len(own))
             segments.append(own)
             count += len(own)
-        return Analysis(card.fingerprint, request.task, inputs, options, segments, priority)
+        analysis = Analysis(card.fingerprint, request.task, inputs, options, segments, priority)
+        if card.head is Head.HIDDEN and analysis.num_tokens > MAX_VECTORS:
+            raise InvalidRequest(
+                f"The reply would hold {analysis.num_tokens} vectors; the limit is {MAX_VECTORS}"
+            )
+        return analysis

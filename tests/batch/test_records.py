@@ -44,6 +44,7 @@ def test_files_as_people_save_them(name, form):
         ("Report, January\n\n" + CSV, {}),
         ("Text,\n" + CSV, {}),
         ("sep=,\n" + CSV, {}),
+        ('id, text\n1, "Grüße, Welt"\n2, one; two\n3, "say ""hi"""\n', {}),
         ('text\nGrüße, Welt\none; two\n"say ""hi"""\n', {}),
         (CSV.partition("\n")[2], {"field": "1"}),
         (CSV.encode("utf-16"), {"encoding": "utf-16"}),
@@ -65,6 +66,11 @@ def test_tables(content, options):
 def test_what_is_ambiguous_is_named(content, options, message):
     with pytest.raises(JobError, match=message):
         read("a.csv", content, **options)
+
+
+def test_an_empty_file_has_no_records_and_a_line_no_spaces_at_its_end():
+    assert [read(name, "\n") for name in CLEAN] == [[], [], []]
+    assert read("a.txt", " a \t\n") == [" a"]
 
 
 def test_a_bad_record_leaves_its_neighbours_alone(monkeypatch):

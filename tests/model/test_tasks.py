@@ -161,6 +161,8 @@ def test_pipelines(checkpoint, task, inputs, variants):
 def test_feature_extraction():
     expected = tf.pipeline("feature-extraction", MLM, device="cpu")(TEXTS[:4])
     model(MLM, task="feature-extraction").check(TEXTS[:4], list(map(np.array, expected)))
+    with pytest.raises(InvalidRequest, match="20400 vectors"):
+        model(MLM, task="feature-extraction")(["a " * 100] * 200)
 
 
 @pytest.mark.parametrize("config_class", [tf.BertConfig, tf.RobertaConfig, tf.ElectraConfig])

@@ -73,6 +73,8 @@ class RecordCall(Call[bytes]):
             token_ids = [
                 self._vocabularies.target_ids.get(word, _UNKNOWN_WORD) for word in completion.text.split()
             ]
+        elif -1 in token_ids:
+            raise InvalidRequest("The model's handler changed the text, so it has no token ids to send")
         return Record(
             features={"target": {"int32_tensor": {"values": token_ids}}}, uid=self._uid
         ).SerializeToString()

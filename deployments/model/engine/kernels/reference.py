@@ -37,7 +37,8 @@ class Linear:
         return self(x) * other
 
     def columns(self, x: Tensor, part: slice) -> Tensor:
-        return F.linear(x, self.weight[part], None if self.bias is None else self.bias[part])
+        bias = None if self.bias is None else self.bias[part]
+        return F.linear(x.to(self.weight.dtype), self.weight[part], bias)
 
 
 class Head:
