@@ -17,6 +17,8 @@ from deployments.shared.settings import KafkaSettings
 
 _CLIENT_LOG = logging.getLogger("kafka")
 TIMEOUT_MS = 5000
+# Also how long a dead replica's open transaction holds up `read_committed` readers.
+TRANSACTION_TIMEOUT_MS = 10_000
 DEFAULT_RECORD_LIMIT = 2**20  # a broker's default
 
 
@@ -75,8 +77,7 @@ def open_producer(settings: KafkaSettings) -> KafkaProducer:
         **_connection(settings),
         # The group's generation fences a stale member, so the id need only be unique.
         transactional_id=f"{settings.group}-{uuid.uuid4()}" if transactional else None,
-        # How long a dead replica's open transaction holds up `read_committed` readers.
-        transaction_timeout_ms=10_000,
+        transaction_timeout_ms=TRANSACTION_TIMEOUT_MS,
         compression_type=settings.compression,
         max_block_ms=2 * TIMEOUT_MS,
         max_request_size=2**30,  # each topic's own limit applies

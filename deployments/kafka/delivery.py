@@ -3,16 +3,18 @@
 A failure here ends the connection. The next one starts from the committed offsets, so nothing is lost.
 """
 
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
 
 from kafka import KafkaConsumer, KafkaProducer, OffsetAndMetadata, TopicPartition
-from kafka.errors import KafkaError, MessageSizeTooLargeError, RecordListTooLargeError
+from kafka.errors import KafkaError, KafkaTimeoutError, MessageSizeTooLargeError, RecordListTooLargeError
 
-from deployments.kafka.clients import TIMEOUT_MS
+from deployments.kafka.clients import TIMEOUT_MS, TRANSACTION_TIMEOUT_MS
 from deployments.kafka.ledger import Entry, Ledger
 
 Ledgers = Mapping[TopicPartition, Ledger]
@@ -126,17 +128,30 @@ class ExactlyOnce(Delivery):
                 entries.append(entry)
         if not (offsets := self._moved(owned)):
             return
-        self._producer.begin_transaction()
+        # kafka-python waits without end for a request that it lost with its broker.
+        outcome: Future[None] = Future()
+        threading.Thread(
+            target=self._transact, args=(entries, offsets, membership, outcome), daemon=True
+        ).start()
+        if not wait([outcome], TRANSACTION_TIMEOUT_MS / 1000).done:
+            raise KafkaTimeoutError("A transaction did not end")
+        outcome.result()
+        for partition, offset in offsets.items():
+            ledgers[partition].committed = offset.offset
+
+    def _transact(self, entries: list[Entry], offsets: Any, membership: Any, outcome: Future[None]) -> None:
+        """Should it end after we gave up, it is still all or nothing, and the next start sees which."""
         try:
+            self._producer.begin_transaction()
             receipts = list(map(self._send, entries))
             self._producer.send_offsets_to_transaction(offsets, membership)
             for entry, receipt in zip(entries, receipts, strict=True):
                 self._require_stored(entry, receipt)
             self._producer.commit_transaction()
-        except KafkaError:
+        except Exception as error:
             # Aborting frees the topic's readers now, and not when the transaction times out.
-            with suppress(KafkaError):
+            with suppress(Exception):
                 self._producer.abort_transaction()
-            raise
-        for partition, offset in offsets.items():
-            ledgers[partition].committed = offset.offset
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(None)

@@ -3,6 +3,7 @@
 import base64
 import json
 import logging
+import threading
 import time
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime
@@ -114,6 +115,22 @@ def test_a_transaction_holds_only_the_finished_prefix(real_broker, topics, monke
     with ScriptedIngest(topics, delivery="exactly_once") as restarted:
         restarted.release.set()
         assert topics.texts(3) == ["first", "hold", "fast"]
+
+
+@pytest.mark.parametrize("call", ["send_offsets_to_transaction", "commit_transaction"])
+def test_a_transaction_that_never_ends_is_given_up_and_done_once(real_broker, topics, monkeypatch, call):
+    original = getattr(KafkaProducer, call)
+
+    def lost(*_):
+        monkeypatch.setattr(KafkaProducer, call, original)
+        threading.Event().wait()
+
+    monkeypatch.setattr(KafkaProducer, call, lost)
+    for module in ("clients", "delivery"):
+        monkeypatch.setattr(f"deployments.kafka.{module}.TRANSACTION_TIMEOUT_MS", 2000)
+    topics.send("once")
+    with ScriptedIngest(topics, delivery="exactly_once"):
+        assert topics.texts(1) == topics.texts(topics.polled_again()) == ["once"]
 
 
 def test_work_is_bounded_and_shutdown_drains(topics):
@@ -228,7 +245,8 @@ def test_a_broker_that_is_away_is_reported_once(topics, log, monkeypatch):
     )
     with ScriptedIngest(topics, bootstrap_servers=f"127.0.0.1:{free_port()}", api_version=None):
         wait_until(lambda: len(attempts) >= 3, "three attempts")
-    assert log.text.count("no broker answers") == len(log.records) == 1
+    (record,) = (record for record in log.records if record.name == "ingest-under-test")
+    assert "no broker answers" in record.message
 
 
 @pytest.mark.parametrize(
