@@ -44,7 +44,7 @@ def behind_a_shared_prompt(seed: int, count: int = 64) -> list[Task]:
 
 
 def embedding(seed: int, count: int = 1024) -> list[str]:
-    """Log-normal lengths, with a mean near 43 tokens."""
+    """Log-normal lengths, with a mean near 40 tokens."""
     rng = random.Random(seed)
     return [prose(rng, min(max(round(rng.lognormvariate(3.3, 0.6)), 2), 190)) for _ in range(count)]
 
