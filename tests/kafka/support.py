@@ -136,7 +136,7 @@ class ScriptedIngest:
     """The real ingest. Its model repeats the prompt: "hold ..." waits for `release`, "big N" is long."""
 
     def __init__(self, topics, **settings):
-        self.catalog = Catalog([card("gen"), card("other")])
+        self.catalog = Catalog([card("gen", context_length=1024), card("other")])
         self.seen, self.release = [], threading.Event()
         broker = topics.broker
         defaults = {

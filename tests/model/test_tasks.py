@@ -208,7 +208,8 @@ def summarize(checkpoint, text, **settings):
 @pytest.mark.long
 def test_bart_large_cnn():
     checkpoint, text = "facebook/bart-large-cnn", " ".join(workload.SENTENCES[:12])
-    assert summarize(checkpoint, text) == reference_text(checkpoint, text)
+    prefix = reference_model(checkpoint).config.prefix
+    assert summarize(checkpoint, text) == reference_text(checkpoint, prefix + text)
 
 
 @pytest.mark.parametrize("task", ["summarization", "translation_en_to_de"])
