@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import httpx
 import psutil
+from confluent_kafka.admin import AdminClient, NewTopic
 
 from benchmarks.peers import environments
 from benchmarks.workload import CACHE_GIB, CHECKPOINTS
@@ -53,6 +54,11 @@ def broker() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         (running := Broker(Path(folder))).start()
         try:
+            # MLServer does not make its topics.
+            topics = [NewTopic(f"mlserver-{end}", 1) for end in ("input", "output")]
+            admin = AdminClient({"bootstrap.servers": running.address})
+            for made in admin.create_topics(topics).values():
+                made.result()
             yield running.address
         finally:
             running.stop()
