@@ -17,6 +17,7 @@ from deployments.model.engine.stack import (
     Network,
     SelfAttention,
     Stack,
+    Sublayer,
 )
 
 Parts = tuple[Stack, Head, Stack | None]  # decoder, head, encoder
@@ -78,7 +79,7 @@ def _t5(model: Any, take: Adopter) -> Parts:
     activation = activation_named(config.dense_act_fn)
     heads = Heads(config.num_heads, config.num_heads, config.d_kv)
 
-    def sublayer(module: Any) -> SelfAttention | CrossAttention | FeedForward:
+    def sublayer(module: Any) -> Sublayer:
         norm = take.norm(module.layer_norm)
         if own := getattr(module, "SelfAttention", None):
             return SelfAttention(norm, take.linear(own, "q", "k", "v"), take.linear(own, "o"), heads, 1.0)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from deployments.model.engine.blocks import blocks_for
 from deployments.model.engine.layout import Layout, Span
-from deployments.model.engine.stack import Network
+from deployments.model.engine.stack import Forward, Network
 
 _LARGEST_GAP = 16
 
@@ -22,8 +22,8 @@ class _Recording(NamedTuple):
 
 
 class DecodeGraphs:
-    def __init__(self, network: Network, caches: list[Tensor], max_rows: int) -> None:
-        self._network, self._caches, self.max_rows = network, caches, max_rows
+    def __init__(self, network: Network, forward: Forward, caches: list[Tensor], max_rows: int) -> None:
+        self._network, self._forward, self.max_rows = network, forward, max_rows
         # Rows that only fill up a size read and write the last block, which is nobody's.
         self._filler = Span(1, 1, [len(caches[0]) - 1])
         for cache in caches:
@@ -49,7 +49,7 @@ class DecodeGraphs:
         inputs = torch.zeros(2, size, dtype=torch.long, device=network.kernels.device)
         layouts = network.layouts(fillers, fillers, blocks_for(network.context_length))
         replay = network.kernels.capture(
-            lambda: network.decoder(network.kernels, inputs, self._caches, *layouts)
+            lambda: self._forward(inputs, *layouts)
         )
         return _Recording(inputs, layouts, replay)
 

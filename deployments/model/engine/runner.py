@@ -13,7 +13,7 @@ from deployments.model.engine.graphs import DecodeGraphs
 from deployments.model.engine.kernels.reference import Kernels
 from deployments.model.engine.layout import Layout, Span
 from deployments.model.engine.scheduler import Chunk, Row
-from deployments.model.engine.stack import Network, Stack
+from deployments.model.engine.stack import Forward, Network, Stack
 
 
 def bytes_per_block(network: Network) -> int:
@@ -32,21 +32,22 @@ def _pack(kernels: Kernels, *rows: Sequence[Sequence[int]]) -> Tensor:
 class EncoderRunner:
     def __init__(self, stack: Stack, kernels: Kernels) -> None:
         self._stack, self._kernels = stack, kernels
-        # A layer's keys are not needed after it, so all layers use one cache.
-        self._cache = torch.empty(0)
+        self._num_blocks = 0
 
     def run(self, token_ids: list[list[int]], *more: list[list[int]]) -> Tensor:
         """The sequences' final states, end to end. Sequences of one token must come first."""
         stack, kernels = self._stack, self._kernels
         bounds = list(accumulate((blocks_for(len(tokens)) for tokens in token_ids), initial=0))
-        if bounds[-1] > len(self._cache):
-            self._cache = kernels.new_cache(2 * bounds[-1], stack.heads.kv_count, stack.heads.dim)
+        if bounds[-1] > self._num_blocks:
+            # A layer's keys are not needed after it, so all layers use one cache.
+            cache = kernels.new_cache(2 * bounds[-1], stack.heads.kv_count, stack.heads.dim)
+            self._forward, self._num_blocks = Forward(stack, kernels, [cache] * len(stack.layers)), len(cache)
         spans = [
             Span(len(tokens), len(tokens), range(*bounds[i : i + 2])) for i, tokens in enumerate(token_ids)
         ]
         inputs = _pack(kernels, token_ids, [range(len(tokens)) for tokens in token_ids], *more)
         layout = Layout(spans, False, kernels.device, kernels.dtype, stack.distance_bias)
-        return stack(kernels, inputs, [self._cache] * len(stack.layers), layout)
+        return self._forward(inputs, layout)
 
 
 class Runner:
@@ -59,8 +60,9 @@ class Runner:
         self._caches = [
             kernels.new_cache(num_blocks + 1, heads.kv_count, heads.dim) for _ in network.decoder.layers
         ]
+        self._forward = Forward(network.decoder, kernels, self._caches)
         self._encoder = network.encoder and EncoderRunner(network.encoder, kernels)
-        self._graphs = DecodeGraphs(network, self._caches, max_rows) if kernels.can_capture else None
+        self._graphs = DecodeGraphs(network, self._forward, self._caches, max_rows) if kernels.can_capture else None
 
     def run(self, chunks: Sequence[Chunk[Any]]) -> tuple[Tensor, list[slice]]:
         """Final hidden states, and each chunk's rows in them: its beams' last tokens, or every token."""
@@ -84,9 +86,7 @@ class Runner:
         if self._graphs and num_packed == len(spans) <= self._graphs.max_rows:
             return self._graphs.run(inputs, spans, cross), places
         selection = None if len(wanted) == num_packed else _pack(kernels, [wanted])[0]
-        return network.decoder(
-            kernels, inputs, self._caches, *network.layouts(spans, cross), selection
-        ), places
+        return self._forward(inputs, *network.layouts(spans, cross), selection), places
 
     def _copy_blocks(self, chunks: Sequence[Chunk[Any]]) -> None:
         if copies := [pair for chunk in chunks for pair in chunk.row.copies]:
@@ -101,6 +101,4 @@ class Runner:
         rows = sorted(rows, key=lambda row: len(row.source) > 1)
         spans = [Span(len(row.source), len(row.source), row.source_blocks) for row in rows]
         encoded = encoder.run([row.source for row in rows])
-        self.network.decoder.store_source(
-            kernels, encoded, self._caches, Layout(spans, False, kernels.device, kernels.dtype)
-        )
+        self._forward.store_source(encoded, Layout(spans, False, kernels.device, kernels.dtype))

@@ -5,21 +5,12 @@ Tokens of all sequences are packed into [tokens, hidden], without padding betwee
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
-from deployments.model.engine.kernels.reference import Head, Kernels, Linear, Norm
+from deployments.model.engine.kernels.reference import Head, Kernels, Linear, Norm, Step
 from deployments.model.engine.layout import Layout, Span
-
-
-@dataclass(frozen=True)
-class Step:
-    """What all layers of one forward pass share."""
-
-    kernels: Kernels
-    layout: Layout
-    cross_layout: Layout | None
-    rotation: tuple[Tensor, Tensor] | None
 
 
 @dataclass(frozen=True)
@@ -44,7 +35,7 @@ class SelfAttention:
         if self.query_key_norms:
             parts = heads[:, :count], heads[:, count : count + kv_count]
             for norm, part in zip(self.query_key_norms, parts, strict=True):
-                part.copy_(norm(part.reshape(-1, self.heads.dim).contiguous()).view_as(part))
+                norm.in_place(part)
         if step.rotation:
             step.kernels.rotate(heads, count + kv_count, *step.rotation)
         step.kernels.store(heads, cache, step.layout)
@@ -81,7 +72,8 @@ class FeedForward:
         return self.down.plus(self.gated.times(x, inner) if self.gated else inner, residual)
 
 
-Layer = tuple[SelfAttention | CrossAttention | FeedForward, ...]
+Sublayer = SelfAttention | CrossAttention | FeedForward
+Layer = tuple[Sublayer, ...]
 
 
 @dataclass(frozen=True)
@@ -90,39 +82,48 @@ class Stack:
     layers: list[Layer]
     heads: Heads
     # With a final norm, each sublayer's norm comes before it; without, after it.
-    final_norm: Norm | None = None
+    final_norm: Callable[[Tensor], Tensor] | None = None
     rotary: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
     distance_bias: Tensor | None = None
 
+
+class Forward:
+    """A stack's forward pass, with a cache for each of its layers."""
+
+    def __init__(self, stack: Stack, kernels: Kernels, caches: list[Tensor]) -> None:
+        self._stack, self._kernels = stack, kernels
+        self._sublayers = [
+            (sublayer, cache) for layer, cache in zip(stack.layers, caches, strict=True) for sublayer in layer
+        ]
+        self._all_but_last = kernels.recorded(partial(_apply, stack, self._sublayers[:-1]))
+
     def __call__(
-        self,
-        kernels: Kernels,
-        inputs: Tensor,
-        caches: list[Tensor],
-        layout: Layout,
-        cross_layout: Layout | None = None,
-        wanted: Tensor | None = None,
+        self, inputs: Tensor, layout: Layout, cross_layout: Layout | None = None, wanted: Tensor | None = None
     ) -> Tensor:
         """The final states of the `wanted` tokens, or of all. `inputs` holds ids, positions and any more."""
-        x = self.embed(*inputs).to(kernels.dtype)
-        step = Step(kernels, layout, cross_layout, self.rotary(x, inputs[1]) if self.rotary else None)
-        last = self.layers[-1][-1]
-        for layer, cache in zip(self.layers, caches, strict=True):
-            for sublayer in layer:
-                if sublayer is last and wanted is not None:
-                    x = x[wanted]  # no other token reads what the last feed-forward gives
-                if self.final_norm:
-                    x = sublayer(sublayer.norm(x), x, cache, step)
-                else:
-                    x = sublayer.norm(sublayer(x, x, cache, step))
-        return self.final_norm(x) if self.final_norm else x
+        stack = self._stack
+        x = stack.embed(*inputs).to(self._kernels.dtype)
+        step = Step(self._kernels, layout, cross_layout, stack.rotary(x, inputs[1]) if stack.rotary else None)
+        x = self._all_but_last(x, step)
+        # No other token reads what the last feed-forward gives.
+        x = _apply(stack, self._sublayers[-1:], x if wanted is None else x[wanted], step)
+        return stack.final_norm(x) if stack.final_norm else x
 
-    def store_source(self, kernels: Kernels, encoded: Tensor, caches: list[Tensor], layout: Layout) -> None:
+    def store_source(self, encoded: Tensor, layout: Layout) -> None:
         """Projects the encoder's output to cross-attention keys and values, once for all later steps."""
-        for layer, cache in zip(self.layers, caches, strict=True):
-            for sublayer in layer:
-                if isinstance(sublayer, CrossAttention):
-                    kernels.store(sublayer.kv(encoded).view(len(encoded), -1, self.heads.dim), cache, layout)
+        for sublayer, cache in self._sublayers:
+            if isinstance(sublayer, CrossAttention):
+                heads = sublayer.kv(encoded).view(len(encoded), -1, sublayer.heads.dim)
+                self._kernels.store(heads, cache, layout)
+
+
+def _apply(stack: Stack, sublayers: list[tuple[Sublayer, Tensor]], x: Tensor, step: Step) -> Tensor:
+    for sublayer, cache in sublayers:
+        if stack.final_norm:
+            x = sublayer(sublayer.norm(x), x, cache, step)
+        else:
+            x = sublayer.norm(sublayer(x, x, cache, step))
+    return x
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +11,41 @@ from torch.nn import functional as F
 from deployments.model.engine.blocks import BLOCK_SIZE
 from deployments.model.engine.layout import Layout
 
-Norm = Callable[[Tensor], Tensor]
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
+
+
+class Step(NamedTuple):
+    """What all layers of one forward pass share."""
+
+    kernels: "Kernels"
+    layout: Layout
+    cross_layout: Layout | None
+    rotation: tuple[Tensor, Tensor] | None
+
+
+Body = Callable[[Tensor, Step], Tensor]
+
+
+class Norm:
+    """Layer norm or, with no bias, RMS norm."""
+
+    def __init__(self, gain: Tensor, bias: Tensor | None, eps: float) -> None:
+        self.gain, self.bias, self.eps = gain, bias, eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.bias is not None:
+            return F.layer_norm(x, self.gain.shape, self.gain, self.bias, self.eps)
+        # T5's residual is float32 in a float16 model.
+        return F.rms_norm(x, self.gain.shape, self.gain.to(x.dtype), self.eps).to(self.gain.dtype)
+
+    def in_place(self, heads: Tensor) -> None:
+        """On some of each token's heads: a slice of [tokens, heads, dim]."""
+        heads.copy_(self(heads))
 
 
 class Linear:
@@ -78,16 +107,16 @@ class Kernels:
         step()  # compiles the kernels and copies the layouts, neither of which can be recorded
         return step
 
+    def recorded(self, body: Body) -> Body:
+        """The same as `body`, which calls only these kernels. A result is valid until the next call."""
+        return body
+
     def padded(self, num_tokens: int) -> int:
         """The number of rows that the linears would like to see."""
         return num_tokens
 
     def norm(self, gain: Tensor, bias: Tensor | None, eps: float) -> Norm:
-        """Layer norm or, with no bias, RMS norm."""
-        if bias is not None:
-            return lambda x: F.layer_norm(x, gain.shape, gain, bias, eps)
-        # T5's residual is float32 in a float16 model.
-        return lambda x: F.rms_norm(x, gain.shape, gain.to(x.dtype), eps).to(gain.dtype)
+        return Norm(gain, bias, eps)
 
     def rotate(self, heads: Tensor, num_rotated: int, cos: Tensor, sin: Tensor) -> None:
         """Applies rotary positions in place to the first heads. `cos` and `sin` are [tokens, dim]."""

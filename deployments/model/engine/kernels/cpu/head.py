@@ -9,6 +9,8 @@ A token is scored exactly unless its estimate plus that bound is below an exact 
 `centre` and `spread` only make the bound tight. Any values give the same token.
 """
 
+from collections.abc import Callable
+
 import numba
 import numpy as np
 import torch
@@ -16,9 +18,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from deployments.model.engine.kernels.cpu import simd
-from deployments.model.engine.kernels.cpu.linear import GROUP, Arena, PackedLinear, group_scale, quantize
+from deployments.model.engine.kernels.cpu.linear import GROUP, group_scale, quantize
 from deployments.model.engine.kernels.cpu.simd import LANES, load_first
-from deployments.model.engine.kernels.cpu.tile import INT8
 from deployments.model.engine.kernels.reference import Head, Linear
 
 _ROWS_AT_ONCE = 4096
@@ -28,10 +29,10 @@ _UNDECIDED = -1
 
 
 class ShortlistHead(Head):
-    def __init__(self, linear: Linear, weight: Tensor, bias: Tensor | None, arena: Arena) -> None:
+    def __init__(self, linear: Linear, weight: Tensor, bias: Tensor | None, in_int8: Callable[[Tensor, Tensor], Linear]) -> None:
         """`linear` is the full product, which rounds its input to the type of `weight`."""
         super().__init__(linear)
-        self._weight, self._arena = weight.contiguous(), arena
+        self._weight, self._in_int8 = weight.contiguous(), in_int8
         self._bias = torch.zeros(len(weight)) if bias is None else bias.float()
         self._estimate: Linear | None = None
 
@@ -49,7 +50,7 @@ class ShortlistHead(Head):
             constants = (original.double() @ self._centre.double()).float()
             parts.append((constants, (rows - rounded).norm(dim=1), rounded.norm(dim=1)))
         constants, self._errors, self._norms = map(torch.cat, zip(*parts, strict=True))
-        self._estimate = PackedLinear(scaled, constants + self._bias, INT8, self._arena)
+        self._estimate = self._in_int8(scaled, constants + self._bias)
 
     def argmax(self, hidden: Tensor) -> Tensor:
         if self._estimate is None:

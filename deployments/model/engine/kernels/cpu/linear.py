@@ -1,60 +1,33 @@
 """Linear layers on prepacked weights, for AVX-512.
 
 At a few dozen rows a layer's arithmetic and its reading from memory take about as long as each other.
-These kernels overlap the two, by prefetching the next panel of weights while they work on this one.
+These kernels overlap the two, by prefetching the next weights while they work on these.
 """
 
-import mmap
-from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from deployments.model.engine.kernels.cpu import simd, tile
-from deployments.model.engine.kernels.cpu.simd import LANES, Vector, exp, if_below, load, load_first
-from deployments.model.engine.kernels.cpu.tile import (
-    BFLOAT16,
-    CHUNK_BYTES,
-    COLUMNS,
-    FLOAT32,
-    INT8,
-    ROWS,
-    VECTOR_BYTES,
-    WIDENED,
-    aligned,
-)
+from deployments.model.engine.kernels.cpu import simd, team, tile
+from deployments.model.engine.kernels.cpu.arena import Arena
+from deployments.model.engine.kernels.cpu.simd import LANES, VECTOR_BYTES, Vector, exp, if_below, load, load_first
+from deployments.model.engine.kernels.cpu.stream import Stream
+from deployments.model.engine.kernels.cpu.tile import BFLOAT16, CHUNK_BYTES, COLUMNS, FLOAT32, INT8, ROWS, WIDENED
 from deployments.model.engine.kernels.reference import Linear
 
 # int8 inputs get a scale for each group of this many, so that an outlier coarsens only its neighbours.
 GROUP = 128
 _ACTIVATIONS = {None: 0, "relu": 1, "silu": 2, "gelu_tanh": 3, "gelu": 4}
 _ALONE, _PLUS, _TIMES = range(3)
-_OWN_BYTES = 2 * CHUNK_BYTES + 2 * VECTOR_BYTES  # for each thread: a tile's sums, and a counter
 _PER_LANE = {FLOAT32: 1, WIDENED: 1, BFLOAT16: 2, INT8: 4}
-
-
-class Arena:
-    """Memory on huge pages, where the system has them: a stream of weights outruns a TLB of small ones."""
-
-    def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
-
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = int(np.prod(shape)) * dtype.itemsize
-        # A vector load may run a little past the end of a tensor.
-        padded = (size // VECTOR_BYTES + 3) * VECTOR_BYTES
-        if padded > len(self._free):
-            memory = mmap.mmap(-1, max(padded, 2**28), flags=mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(memory, dtype=torch.uint8)
-        taken, self._free = self._free[:size], self._free[padded:]
-        return taken.view(dtype).view(shape)
+# An item of work is a block of tiles by a panel of weights, which it reads a slab of steps at a time.
+_BLOCK_TILES, _SLAB_STEPS = 20, 192
+_LONE_LEAD_BYTES = 8192
+_SUMS_BYTES = 2 * CHUNK_BYTES
+assert _BLOCK_TILES * _SUMS_BYTES <= team.SCRATCH_BYTES
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,7 +39,7 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
 class PackedLinear(Linear):
     """Takes and returns float32, whatever `kind` of product lies between."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, kind: int, arena: Arena) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, kind: int, arena: Arena, stream: Stream) -> None:
         self._width, depth = weight.shape
         spare = -self._width % COLUMNS
         scales = torch.ones(self._width)
@@ -84,14 +57,10 @@ class PackedLinear(Linear):
         self._panels = arena.empty(panels.shape, weight.dtype).copy_(panels)
         offsets = torch.zeros(self._width) if bias is None else bias.float()
         self._affine = F.pad(torch.stack((scales, offsets)), (0, spare))
-        self._fixed = (
-            self._panels.data_ptr(),
-            self._affine.data_ptr(),
-            depth,
-            self._width,
-            numba.get_num_threads(),
-        )
-        self._kernel = _linear_kernel(kind, _PER_LANE[kind])
+        self._depth, self._kind, self._stream = depth, kind, stream
+        # A packed tile is its chunks, then for each group a vector of scales and one of offsets.
+        self._chunks_bytes = -(-panels.shape[1] // LANES) * CHUNK_BYTES
+        self._tile_bytes = self._chunks_bytes + (kind == INT8) * -(-depth // GROUP) * 2 * VECTOR_BYTES
 
     def __call__(self, x: Tensor, activation: str | None = None) -> Tensor:
         return self._run(x, _ACTIVATIONS[activation], _ALONE, 0)
@@ -106,72 +75,59 @@ class PackedLinear(Linear):
         return self(x.flatten(0, -2).float().contiguous()).unflatten(0, x.shape[:-1])[..., part].to(x.dtype)
 
     def _run(self, x: Tensor, activation: int, combine: int, other: int) -> Tensor:
-        rows, depth = x.shape
-        assert depth == self._fixed[2] and x.dtype == torch.float32 and x.is_contiguous()
-        out = torch.empty(rows, self._width)
-        self._kernel(x.data_ptr(), rows, *self._fixed, activation, combine, other, out.data_ptr())
+        (rows, depth), stream = x.shape, self._stream
+        assert depth == self._depth and x.dtype == torch.float32 and x.is_contiguous()
+        packed, out = stream.empty(-(-rows // ROWS), self._tile_bytes // 4), stream.empty(rows, self._width)
+        left = packed.data_ptr(), self._chunks_bytes, self._tile_bytes, depth
+        right = self._panels.data_ptr(), self._affine.data_ptr(), self._width
+        stream.launch(
+            rows,
+            _pack(*left, x.data_ptr(), _PER_LANE[self._kind]),
+            _product(self._kind)(*left, *right, activation, combine, other, out.data_ptr()),
+        )
         return out
 
 
 @cache
-def _linear_kernel(kind: int, per_lane: int) -> Callable[..., None]:
-    step_bytes = VECTOR_BYTES if kind == WIDENED else 2 * VECTOR_BYTES
+def _product(kind: int) -> team.Operation:
+    per_lane, step_bytes = _PER_LANE[kind], VECTOR_BYTES if kind == WIDENED else 2 * VECTOR_BYTES
+    run = GROUP // per_lane if kind == INT8 else _SLAB_STEPS
 
-    @simd.kernel(parallel=True)
-    def linear(
-        x: int,  # [rows, depth]
+    def product(
+        worker: int,
         rows: int,
+        packed: int,
+        chunks_bytes: int,
+        tile_bytes: int,
+        depth: int,
         weights: int,
         affine: int,  # [2, columns]: scales and biases
-        depth: int,
         width: int,
-        num_threads: int,
         activation: int,
         combine: int,
         other: int,
         out: int,  # [rows, width], as is `other`
     ) -> None:
-        num_tiles, num_panels = -(-rows // ROWS), -(-width // COLUMNS)
-        steps = -(-depth // per_lane)
-        run = GROUP // per_lane if kind == INT8 else steps
-        # A tile's chunks, then for each group a vector of scales and one of offsets.
-        chunks_bytes = -(-steps // LANES) * CHUNK_BYTES
-        tile_bytes = chunks_bytes + -(-steps // run) * 2 * VECTOR_BYTES
-        buffer = np.empty(num_tiles * tile_bytes + num_threads * _OWN_BYTES + VECTOR_BYTES, np.uint8)
-        packed = aligned(buffer)
-        if num_tiles == 1:
-            _pack(x, 0, rows, depth, per_lane, packed, packed + chunks_bytes)
-        else:
-            for index in numba.prange(num_tiles):
-                t = np.int64(index)
-                left = packed + t * tile_bytes
-                _pack(
-                    x,
-                    t * rows // num_tiles,
-                    (t + 1) * rows // num_tiles,
-                    depth,
-                    per_lane,
-                    left,
-                    left + chunks_bytes,
-                )
-
-        panel_bytes = steps * step_bytes
-        ahead_step = -(-step_bytes // num_tiles)
-        owned = packed + num_tiles * tile_bytes
-        for thread in range(num_threads):
-            simd.store(owned + thread * _OWN_BYTES + 2 * CHUNK_BYTES, 0.0)
-        for index in numba.prange(num_threads):
-            thread = np.int64(index)
-            sums = owned + thread * _OWN_BYTES
-            panel, share = _next_panel(owned, thread, thread, num_threads, num_panels)
-            while panel >= 0:
-                right = weights + panel * panel_bytes
-                for t in range(num_tiles):
-                    first, last = t * rows // num_tiles, (t + 1) * rows // num_tiles
-                    left = packed + t * tile_bytes
-                    # Each tile fetches its share of the next panel. A lone tile keeps just ahead of itself.
-                    ahead = right + (panel_bytes + t * steps * ahead_step if num_tiles > 1 else 2048)
-                    for start in range(0, steps, run):
+        num_tiles, num_panels, steps = tile.count(rows), -(-width // COLUMNS), -(-depth // per_lane)
+        num_blocks = -(-num_tiles // _BLOCK_TILES)
+        for item in team.items(worker, num_blocks * num_panels):
+            block, panel = divmod(item, num_panels)
+            low, high = block * num_tiles // num_blocks, (block + 1) * num_tiles // num_blocks
+            right = weights + panel * steps * step_bytes
+            # Each tile fetches its share of the next slab. A lone tile keeps just ahead of itself.
+            lead = min(_SLAB_STEPS, steps) * step_bytes if high - low > 1 else _LONE_LEAD_BYTES
+            ahead_step = -(-step_bytes // (high - low))
+            for slab in range(0, steps, _SLAB_STEPS):
+                end, ahead = min(slab + _SLAB_STEPS, steps), right + slab * step_bytes + lead
+                for t in range(low, high):
+                    first, last = tile.rows_of(t, rows)
+                    left, sums = packed + t * tile_bytes, team.scratch(worker) + (t - low) * _SUMS_BYTES
+                    if end == steps:
+                        _prefetch_rows(out, first, last, panel, width)
+                        if other:
+                            _prefetch_rows(other, first, last, panel, width)
+                    for start in range(slab, end, run):
+                        count = min(run, end - start)
                         tile.multiply(
                             kind,
                             last - first,
@@ -179,58 +135,62 @@ def _linear_kernel(kind: int, per_lane: int) -> Callable[..., None]:
                             right + start * step_bytes,
                             step_bytes,
                             step_bytes // 2,
-                            min(run, steps - start),
+                            0,
+                            count,
                             sums,
                             start,
                             left + chunks_bytes + start // run * 2 * VECTOR_BYTES,
-                            ahead + start * ahead_step,
+                            ahead,
                             ahead_step,
+                            ahead_step // 2,
                         )
-                    _finish(
-                        sums, first, last, panel, affine, num_panels, width, activation, combine, other, out
-                    )
-                panel, share = _next_panel(owned, thread, share, num_threads, num_panels)
-        simd.keep_alive(buffer)
+                        ahead += count * ahead_step
+                    if end == steps:
+                        _finish(
+                            sums, first, last, panel, affine, num_panels, width, activation, combine, other, out
+                        )
 
-    return linear
-
-
-@simd.kernel()
-def _next_panel(owned: int, thread: int, share: int, num_threads: int, num_panels: int) -> tuple[int, int]:
-    """A thread works through its own share, then helps with the others': their threads may be held up."""
-    while share < thread + num_threads:
-        owner = share % num_threads
-        panel = owner * num_panels // num_threads + simd.take_number(
-            owned + owner * _OWN_BYTES + 2 * CHUNK_BYTES
-        )
-        if panel < (owner + 1) * num_panels // num_threads:
-            return panel, share
-        share += 1
-    return -1, share
+    return team.Operation(product)
 
 
-@simd.kernel()
-def _pack(x: int, first: int, last: int, depth: int, per_lane: int, chunks: int, scaling: int) -> None:
-    for row in range(last - first):
-        source, target = x + 4 * (first + row) * depth, chunks + row * VECTOR_BYTES
-        if per_lane == 1:
-            for d in range(0, depth, LANES):
-                simd.store(target + d // LANES * CHUNK_BYTES, load_first(source + 4 * d, depth - d))
-        elif per_lane == 2:
-            for d in range(0, depth, LANES):
-                where = target + (d >> 5) * CHUNK_BYTES + 2 * (d & 31)
-                simd.store_bfloat16(where, load_first(source + 4 * d, depth - d))
-        else:
-            for start in range(0, depth, GROUP):
-                scale, sums = group_scale(source, start, depth), simd.vector(0.0)
-                for d in range(start, min(start + GROUP, depth), LANES):
-                    levels = simd.rounded(load_first(source + 4 * d, depth - d) * (1 / scale))
-                    simd.store_int8(target + (d >> 6) * CHUNK_BYTES + (d & 63), levels)
-                    sums = sums + levels
-                # The weights are stored with 128 added. A NaN in the sum is made to reach the scale.
-                where, offset = scaling + start // GROUP * 2 * VECTOR_BYTES + 4 * row, -128 * simd.total(sums)
-                simd.store_first(where, simd.vector(scale) + simd.vector(offset) * 0.0, 1)
-                simd.store_first(where + VECTOR_BYTES, offset, 1)
+@simd.kernel(forceinline=True)
+def _prefetch_rows(matrix: int, first: int, last: int, panel: int, width: int) -> None:
+    """The processor would not foresee these: each row's part of a panel lies in another page."""
+    for row in range(first, last):
+        simd.prefetch(matrix + 4 * (row * width + panel * COLUMNS), 4 * COLUMNS)
+
+
+@team.Operation
+def _pack(
+    worker: int, rows: int, packed: int, chunks_bytes: int, tile_bytes: int, depth: int, x: int, per_lane: int
+) -> None:
+    for t in team.items(worker, tile.count(rows)):
+        (first, last), chunks = tile.rows_of(t, rows), packed + t * tile_bytes
+        for row in range(last - first):
+            source, target = x + 4 * (first + row) * depth, chunks + row * VECTOR_BYTES
+            if per_lane == 1:
+                for d in range(0, depth, LANES):
+                    simd.store(target + (d >> 4) * CHUNK_BYTES, load_first(source + 4 * d, depth - d))
+            elif per_lane == 2:
+                for d in range(0, depth, LANES):
+                    where = target + (d >> 5) * CHUNK_BYTES + 2 * (d & 31)
+                    simd.store_bfloat16(where, load_first(source + 4 * d, depth - d))
+            else:
+                _quantize_row(source, depth, target, chunks + chunks_bytes + 4 * row)
+
+
+@simd.kernel(forceinline=True)
+def _quantize_row(source: int, depth: int, target: int, scaling: int) -> None:
+    for start in range(0, depth, GROUP):
+        scale, sums = group_scale(source, start, depth), simd.vector(0.0)
+        for d in range(start, min(start + GROUP, depth), LANES):
+            levels = simd.rounded(load_first(source + 4 * d, depth - d) * (1 / scale))
+            simd.store_int8(target + (d >> 6) * CHUNK_BYTES + (d & 63), levels)
+            sums = sums + levels
+        # The weights are stored with 128 added. A NaN in the sum is made to reach the scale.
+        where, offset = scaling + start // GROUP * 2 * VECTOR_BYTES, -128 * simd.total(sums)
+        simd.store_first(where, simd.vector(scale) + simd.vector(offset) * 0.0, 1)
+        simd.store_first(where + VECTOR_BYTES, offset, 1)
 
 
 @simd.kernel(forceinline=True)

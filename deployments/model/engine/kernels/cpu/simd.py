@@ -1,7 +1,7 @@
 """Vectors of 16 float32 for numba, which has none. Memory is reached by address, in bytes.
 
-numba's disk cache notices a change only in the file of the kernel itself: after editing this one or
-`tile.py`, delete `__pycache__`.
+numba's disk cache notices a change only in the file of the kernel itself: after editing this one,
+`tile.py` or `team.py`, delete `__pycache__`.
 """
 
 import operator
@@ -10,18 +10,19 @@ from functools import partial
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
+VECTOR_BYTES = 4 * LANES
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, INTS, HALVES, BYTES = (ir.VectorType(element, LANES) for element in (F32, I32, I16, I8))
 
 # Products and sums may fuse. NaN and infinity keep their meaning.
-kernel: Callable[..., Any] = partial(
-    numba.njit, cache=True, nogil=True, fastmath={"contract", "reassoc", "nsz"}, error_model="numpy"
-)
+OPTIONS: dict[str, Any] = {"cache": True, "fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy"}
+kernel: Callable[..., Any] = partial(numba.njit, nogil=True, **OPTIONS)
 
 
 class _VectorType(numba.types.Type):
@@ -135,16 +136,13 @@ def store_int8(builder: Any, address: Any, value: Any) -> None:
     )
 
 
-@instruction(_VOID, _INT, _INT, _INT, numba.boolean)
-def copy_element(builder: Any, source: Any, base: Any, index: Any, as_bfloat16: Any) -> None:
-    """One float32, to its place in an array of float32 or bfloat16."""
-    value = builder.load(pointer(builder, source, F32))
-    with builder.if_else(as_bfloat16) as (narrow, wide):
-        with narrow:
-            half = builder.extract_element(_narrow(builder, broadcast(builder, value)), I32(0))
-            builder.store(half, builder.gep(pointer(builder, base, I16), [index]))
-        with wide:
-            builder.store(value, builder.gep(pointer(builder, base, F32), [index]))
+@instruction(_VOID, _INT, _INT, _INT)
+def copy_element(builder: Any, source: Any, target: Any, size: Any) -> None:
+    """Of two bytes or four."""
+    with builder.if_else(builder.icmp_signed("==", size, I64(2))) as branches:
+        for branch, element in zip(branches, (I16, I32), strict=True):
+            with branch:
+                builder.store(builder.load(pointer(builder, source, element)), pointer(builder, target, element))
 
 
 @instruction(_VECTOR, _VECTOR, _INT, _VECTOR)
@@ -180,10 +178,47 @@ def _power_of_two(builder: Any, exponent: Any) -> Any:
     return builder.bitcast(builder.shl(bits, INTS([23] * LANES)), FLOATS)
 
 
-@instruction(_INT, _INT)
-def take_number(builder: Any, counter: Any) -> Any:
-    """Counts up atomically, so that threads share out work as they become free."""
-    return builder.atomic_rmw("add", pointer(builder, counter, I64), I64(1), "monotonic")
+def emit_prefetch(builder: Any, where: Any) -> None:
+    """For reading, into the second-level cache."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), where, I32(0), I32(2), I32(1))
+
+
+@instruction(_VOID, _INT)
+def _prefetch_line(builder: Any, address: Any) -> None:
+    emit_prefetch(builder, pointer(builder, address, I8))
+
+
+@kernel(forceinline=True)
+def prefetch(address: int, num_bytes: int) -> None:
+    for offset in range(0, num_bytes, VECTOR_BYTES):
+        _prefetch_line(address + offset)
+
+
+def bits_of(value: float) -> int:
+    """An operation takes only whole numbers. `from_bits` is the inverse."""
+    return int(np.float32(value).view(np.int32))
+
+
+@instruction(_FLOAT, _INT)
+def from_bits(builder: Any, bits: Any) -> Any:
+    return builder.bitcast(builder.trunc(bits, I32), F32)
+
+
+@instruction(numba.types.CPointer(_INT), _INT)
+def _as_pointer(builder: Any, address: Any) -> Any:
+    return pointer(builder, address, I64)
+
+
+@kernel(forceinline=True)
+def integers(address: int, shape: Any) -> Any:
+    """The array of int64 that lies there."""
+    return numba.carray(_as_pointer(address), shape)
+
+
+@kernel(forceinline=True)
+def aligned(buffer: Any) -> int:
+    """The first address in the buffer at which a vector does not straddle two cache lines."""
+    return (numba.int64(buffer.ctypes.data) + VECTOR_BYTES - 1) & -VECTOR_BYTES
 
 
 @intrinsic

@@ -8,14 +8,12 @@ multiplies it by two vectors of the right operand. The result is two more such c
 from typing import Any
 
 import numba
-from llvmlite import ir
 from numba.core import cgutils
 
 from deployments.model.engine.kernels.cpu import simd
-from deployments.model.engine.kernels.cpu.simd import F32, FLOATS, HALVES, I8, I32, I64, INTS, LANES
+from deployments.model.engine.kernels.cpu.simd import F32, FLOATS, HALVES, I8, I32, I64, INTS, LANES, VECTOR_BYTES
 
 ROWS, COLUMNS = 12, 2 * LANES
-VECTOR_BYTES = 4 * LANES
 CHUNK_BYTES = ROWS * VECTOR_BYTES
 
 # What is multiplied. WIDENED is float32 arithmetic on a right operand that is stored as bfloat16.
@@ -23,16 +21,16 @@ FLOAT32, WIDENED, BFLOAT16, INT8 = range(4)
 
 
 def _generate(kind: int) -> Any:
-    @simd.instruction(numba.void, *[numba.int64] * 11)
+    @simd.instruction(numba.void, *[numba.int64] * 13)
     def multiply(builder: Any, rows: Any, *operands: Any) -> None:
-        """(rows, left, right, right's step, gap to its second vector, steps, out, add to out,
-        int8's [scales, offsets], address to prefetch, its step)"""
+        """(rows, left, right, right's step, gap to its second vector, its leap after 16 steps, steps,
+        out, add to out, int8's [scales, offsets], address to prefetch, its step, gap to a second one)"""
         done = builder.append_basic_block()
         switch = builder.switch(rows, done)
-        for count in range(1, ROWS + 1):
-            switch.add_case(I64(count), block := builder.append_basic_block())
+        for size in range(1, ROWS + 1):
+            switch.add_case(I64(size), block := builder.append_basic_block())
             builder.position_at_end(block)
-            _emit(builder, kind, count, *operands)
+            _emit(builder, kind, size, *operands)
             builder.branch(done)
         builder.position_at_end(done)
 
@@ -40,7 +38,7 @@ def _generate(kind: int) -> Any:
 
 
 def _emit(builder: Any, kind: int, rows: int, *operands: Any) -> None:
-    left, right, right_step, gap, steps, out, adds, scaling, ahead, ahead_step = operands
+    left, right, right_step, gap, leap, steps, out, adds, scaling, ahead, ahead_step, ahead_gap = operands
 
     def at(base: Any, offset: Any, element: Any) -> Any:
         offset = I64(offset) if isinstance(offset, int) else offset
@@ -63,13 +61,14 @@ def _emit(builder: Any, kind: int, rows: int, *operands: Any) -> None:
         lanes = builder.add(
             left, builder.add(builder.mul(chunk, I64(CHUNK_BYTES)), builder.shl(place, I64(2)))
         )
-        first = builder.add(right, builder.mul(loop.index, right_step))
+        first = builder.add(right, builder.add(builder.mul(loop.index, right_step), builder.mul(chunk, leap)))
         stored = HALVES if kind == WIDENED else vector
         columns = [builder.load(at(first, offset, stored), align=2) for offset in (0, gap)]
         if kind == WIDENED:
             columns = [simd.widen(builder, column) for column in columns]
-        wanted = at(ahead, builder.mul(loop.index, ahead_step), I8)
-        simd.call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))
+        wanted = builder.add(ahead, builder.mul(loop.index, ahead_step))
+        for offset in (0, ahead_gap):
+            simd.emit_prefetch(builder, at(wanted, offset, I8))
         for row in range(rows):
             value = lane(lanes, row * VECTOR_BYTES, element)
             for half, column in enumerate(columns):
@@ -118,6 +117,11 @@ def _select(kind: Any, *operands: Any) -> Any:
 
 
 @simd.kernel(forceinline=True)
-def aligned(buffer: Any) -> int:
-    """The first address in the buffer at which a vector does not straddle two cache lines."""
-    return (numba.int64(buffer.ctypes.data) + VECTOR_BYTES - 1) & -VECTOR_BYTES
+def count(rows: int) -> int:
+    return -(-rows // ROWS)
+
+
+@simd.kernel(forceinline=True)
+def rows_of(index: int, rows: int) -> tuple[int, int]:
+    """A tile's first row and the one after its last. All tiles are of nearly one size."""
+    return index * rows // count(rows), (index + 1) * rows // count(rows)
