@@ -21,13 +21,15 @@ from graph.checkpoints import read_card
 
 
 class Bare:
-    def __init__(self, checkpoint: str, dtype: str, device: str = "cpu") -> None:
+    def __init__(self, checkpoint: str, dtype: str, device: str = "cpu", **more: Any) -> None:
         settings = ModelSettings.model_validate(
             {
                 "model": checkpoint,
                 "dtype": dtype,
                 "cache_gib": workload.CACHE_GIB if device == "cpu" else None,
+                "speculative_tokens": 0,
             }
+            | more
         )
         self.card = read_card(settings)
         self._engine, self._preparer = (

@@ -38,11 +38,13 @@ def peak_mib(process: psutil.Process) -> int:
 
 
 @contextmanager
-def headrace(dtype: str, *names: str, kafka: dict[str, Any] | None = None) -> Iterator[tuple[Server, float]]:
+def headrace(
+    dtype: str, *names: str, kafka: dict[str, Any] | None = None, speculates: bool = False
+) -> Iterator[tuple[Server, float]]:
     """prod.yaml with these models, and the seconds that it took to be ready."""
-    models = [
-        {"name": name, "model": CHECKPOINTS[name], "dtype": dtype, "cache_gib": CACHE_GIB} for name in names
-    ]
+    # Small models repeat themselves, which flatters speculation: its gain is measured apart.
+    common = {"dtype": dtype, "cache_gib": CACHE_GIB} | ({} if speculates else {"speculative_tokens": 0})
+    models = [{"name": name, "model": CHECKPOINTS[name]} | common for name in names]
     started = time.monotonic()
     with Server(load_config(models=models, kafka=kafka)) as server:
         server.wait_ready()

@@ -14,6 +14,7 @@ from deployments.shared.errors import Overloaded, ReplicaDied, Unavailable, unwr
 from deployments.shared.readiness import Readiness
 
 T = TypeVar("T")
+MAX_DEATHS = 3  # of replicas, under one call
 
 
 class Link:
@@ -35,7 +36,13 @@ class Link:
 
     def _method(self, name: str, stream: bool) -> DeploymentHandle:
         if name not in self._methods:
-            self._methods[name] = self.handle.options(method_name=name, stream=stream)
+            # cloudpickle, the default, looks at each object from Python.
+            self._methods[name] = self.handle.options(
+                method_name=name,
+                stream=stream,
+                request_serialization="pickle",
+                response_serialization="pickle",
+            )
         return self._methods[name]
 
     async def _while_served(self, answer: Awaitable[T]) -> T:

@@ -14,14 +14,14 @@ MAX_LIST = 1024
 MAX_SCHEMA_LENGTH = 2**17
 
 
-def _listed(value: object) -> object:
+def listed(value: object) -> object:
     return value if isinstance(value, list) else [value]
 
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=1e-3, le=1e3)]
-TokenIds = Annotated[list[Count], BeforeValidator(_listed), Field(max_length=MAX_LIST)]
+TokenIds = Annotated[list[Count], BeforeValidator(listed), Field(max_length=MAX_LIST)]
 Phrase = Annotated[list[Count], Field(min_length=1, max_length=64)]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 
@@ -39,7 +39,7 @@ class GenerationOptions(BaseModel):
     # Shorten a maximum that the context has no room for, where it would otherwise be refused.
     clamp_length: bool = False
     max_time: Annotated[float, Field(gt=0)] | None = None
-    stop_strings: Annotated[list[StopString], BeforeValidator(_listed), Field(max_length=64)] = []
+    stop_strings: Annotated[list[StopString], BeforeValidator(listed), Field(max_length=64)] = []
     include_stop_string: bool = False
     eos_token_id: TokenIds = []
     ignore_eos: bool = False

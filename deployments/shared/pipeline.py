@@ -1,7 +1,6 @@
 """Runs a typed request through the tokenizer and its model. Every front end calls this, and only this."""
 
 import asyncio
-import pickle
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from deployments.shared.catalog import Catalog
 from deployments.shared.coalescing import Coalescer
 from deployments.shared.errors import DeadlineExceeded, OtherRevision, ReplicaDied, Unavailable
 from deployments.shared.handlers import Hooks
-from deployments.shared.links import Link
+from deployments.shared.links import MAX_DEATHS, Link
 from deployments.shared.messages import (
     Analysed,
     Analysis,
@@ -27,11 +26,11 @@ from deployments.shared.messages import (
 )
 from deployments.shared.readiness import Readiness
 from deployments.shared.shedding import Shedder
+from deployments.shared.tokenizer_client import TokenizerClient
 
-MAX_DEATHS = 3
 # While old and new replicas both serve, each try has an even chance of meeting the same revision twice.
 _MAX_REVISION_TRIES = 30
-_SHARED_BYTES, _SHARED_TOKENS = 2**15, 1024
+_SHARED_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -66,9 +65,7 @@ class Pipeline:
         self.catalog, self.readiness = wiring.catalog, Readiness()
         self._wiring, self._priority = wiring, priority
         tokenizer = Link(wiring.tokenizer, self.readiness, wiring.start_timeout_s)
-        self._tokenize = Coalescer(
-            lambda requests: tokenizer.call("prepare", requests, priority), _SHARED_BYTES, 1
-        )
+        self._tokenizer = TokenizerClient(tokenizer, priority)
         self._models = {
             name: _Model(own, self.readiness, wiring.start_timeout_s) for name, own in wiring.models.items()
         }
@@ -100,10 +97,7 @@ class Pipeline:
         model = self._model(request)
         with model.shedder.admit():
             async with self._until(self._deadline(request)):
-                request = await model.hooks.before(request)
-                attempt = _Attempt(
-                    request, await self._prepare(request), model.link, self._priority, self._max_deaths
-                )
+                attempt = await self._begin(model, request)
                 while True:
                     try:
                         return await model.hooks.after(await self._execute(model, attempt.work))
@@ -123,10 +117,7 @@ class Pipeline:
         deadline = self._deadline(request)
         with model.shedder.admit():
             async with self._until(deadline):
-                request = await model.hooks.before(request)
-                attempt = _Attempt(
-                    request, await self._prepare(request), model.link, self._priority, self._max_deaths
-                )
+                attempt = await self._begin(model, request)
             yield Generated(attempt.work, [])
             while True:
                 try:
@@ -145,12 +136,10 @@ class Pipeline:
         metrics.note_model(request.card.name)
         return self._models[request.card.name]
 
-    async def _prepare(self, request: Request) -> Any:
-        size = len(pickle.dumps((request.inputs, request.options)))
-        for _ in range(MAX_DEATHS - 1):
-            with suppress(ReplicaDied):
-                return await self._tokenize(request, size)
-        return await self._tokenize(request, size)
+    async def _begin(self, model: _Model, request: Request) -> "_Attempt":
+        request = await model.hooks.before(request)
+        work = await self._tokenizer.prepare(request)
+        return _Attempt(request, work, model.link, self._priority, self._max_deaths)
 
     async def _execute(self, model: _Model, work: Generation | Analysis | Analysed) -> Result:
         if isinstance(work, Generation):

@@ -22,11 +22,8 @@ def resolve_options(request: GenerationRequest) -> GenerationOptions:
     options = _NEUTRAL.model_copy(update=layers)
     for name, token_ids in options.token_ids():
         require_in_vocabulary(token_ids, card, f"Option '{name}'")
-    if 1 < options.num_beams < options.num_return_sequences:
-        raise InvalidRequest(
-            f"num_beams ({options.num_beams}) must be at least "
-            f"num_return_sequences ({options.num_return_sequences})"
-        )
+    if options.num_beams > 1:
+        require_beams(options.num_beams, options.num_return_sequences)
     if options.guidance_scale != 1 and card.is_encoder_decoder:
         raise InvalidRequest("Option 'guidance_scale' needs a decoder-only model")
     if options.json_schema is not None:
@@ -35,6 +32,11 @@ def resolve_options(request: GenerationRequest) -> GenerationOptions:
         check_schema(options.json_schema)
     require_count(len(request.inputs) * options.num_return_sequences)
     return options
+
+
+def require_beams(num_beams: int, count: int) -> None:
+    if num_beams < count:
+        raise InvalidRequest(f"num_beams ({num_beams}) must be at least num_return_sequences ({count})")
 
 
 def require_count(num_sequences: int) -> None:

@@ -18,21 +18,27 @@ from deployments.shared.messages import (
 )
 from deployments.shared.serialization import as_text
 from deployments.shared.tasks import TOKENIZATION, find_task
-from deployments.shared.tokenizing import PromptEncoder, SegmentEncoder
+from deployments.shared.tokenizing import BareTokenizer, PromptEncoder, SegmentEncoder
 
 MAX_VECTORS = 2**14  # for a task that gives one for each token
 
 
 class Preparer:
-    def __init__(self, card: ModelCard) -> None:
-        # Imported here, so that the tokenizer's process can first keep transformers from loading torch.
-        from transformers import AutoTokenizer
+    def __init__(self, card: ModelCard, tokenizer: Any = None) -> None:
+        if tokenizer is None:
+            # Imported here, so that the tokenizer's process can first keep transformers from loading torch.
+            from transformers import AutoTokenizer
 
-        self._card = card
-        tokenizer: Any = AutoTokenizer.from_pretrained(**card.checkpoint.arguments())
+            tokenizer = AutoTokenizer.from_pretrained(**card.checkpoint.arguments())
+        self._card, self._tokenizer = card, tokenizer
         self._prompts = PromptEncoder(tokenizer, card)
         if not card.generates:
             self._segments = SegmentEncoder(tokenizer, card)
+
+    def portable(self) -> "Preparer | None":
+        """One for another process, which needs no transformers there, and has no chat template."""
+        bare = BareTokenizer.of(self._tokenizer)
+        return bare and Preparer(self._card, bare)
 
     def prepare(self, request: Request, priority: Priority) -> Work | Analysed:
         # During a rolling change the caller's card may be of another revision than this tokenizer.

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter,
 
 from deployments.shared.cards import Head, ModelCard
 from deployments.shared.errors import InvalidRequest, describe, quoted
-from deployments.shared.options import MAX_LIST, MAX_SEQUENCES
+from deployments.shared.options import MAX_LIST, MAX_SEQUENCES, listed
 
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 Label = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -18,10 +18,6 @@ Label = Annotated[str, Field(min_length=1, max_length=1024)]
 
 def _split(value: object) -> object:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 class _Strict(BaseModel):
@@ -64,7 +60,7 @@ class ZeroShotOptions(Options):
 
 class EntityOptions(Options):
     aggregation_strategy: Literal["none", "simple", "first", "average", "max"] = "none"
-    ignore_labels: Annotated[list[Label], BeforeValidator(_listed), Field(max_length=MAX_LIST)] = ["O"]
+    ignore_labels: Annotated[list[Label], BeforeValidator(listed), Field(max_length=MAX_LIST)] = ["O"]
     stride: Annotated[int, Field(ge=0)] | None = None
 
     def overlap(self) -> int | None:
@@ -74,7 +70,7 @@ class EntityOptions(Options):
 class FillMaskOptions(Options):
     top_k: Annotated[int, Field(ge=1, le=100)] = 5
     targets: (
-        Annotated[list[Label], BeforeValidator(_listed), Field(min_length=1, max_length=MAX_LIST)] | None
+        Annotated[list[Label], BeforeValidator(listed), Field(min_length=1, max_length=MAX_LIST)] | None
     ) = None
 
 
@@ -99,7 +95,7 @@ class Question(_Strict):
     context: Annotated[str, Field(min_length=1)]
 
 
-Texts = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1, max_length=MAX_SEQUENCES)]
+Texts = Annotated[list[str], BeforeValidator(listed), Field(min_length=1, max_length=MAX_SEQUENCES)]
 
 
 class Query(_Strict):

@@ -1,5 +1,6 @@
 """One model's texts as token ids. The tokenizer's settings are never changed, so threads can share it."""
 
+from copy import deepcopy
 from typing import Any
 
 from jinja2 import TemplateError
@@ -15,6 +16,31 @@ from deployments.shared.tasks import Options, Text
 MAX_CHARACTERS_PER_TOKEN = 128
 # For a text that is read in windows, or only tokenized.
 MAX_CHARACTERS = 2**20
+
+
+class BareTokenizer:
+    """A transformers tokenizer's Rust backend, with the little of its interface that plain text needs."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.bos_token_id, self.model_input_names = tokenizer.bos_token_id, tokenizer.model_input_names
+        self.backend_tokenizer = backend = deepcopy(tokenizer.backend_tokenizer)
+        backend.no_truncation()
+        backend.no_padding()
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "BareTokenizer | None":
+        """None if the tokenizer's class does more to a text than its backend does."""
+        from transformers import TokenizersBackend
+
+        is_plain = isinstance(tokenizer, TokenizersBackend) and all(
+            getattr(type(tokenizer), name) is getattr(TokenizersBackend, name)
+            for name in ("__call__", "_encode_plus")
+        )
+        return cls(tokenizer) if is_plain and not tokenizer.split_special_tokens else None
+
+    def __call__(self, text: str, add_special_tokens: bool = True, **_: bool) -> dict[str, Any]:
+        encoded = self.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return {"input_ids": encoded.ids, "special_tokens_mask": encoded.special_tokens_mask}
 
 
 class PromptEncoder:

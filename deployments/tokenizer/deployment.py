@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import pickle
 import sys
 from typing import Any
 
@@ -28,12 +27,19 @@ class Tokenizer:
             except Exception:
                 logger.exception(f"The tokenizer of model '{card.name}' cannot be loaded")
 
-    async def prepare(self, requests: list[Request], priority: Priority) -> list[Any]:
-        """The work, or the error, of each."""
-        has_schema = any("json_schema" in request.options for request in requests)
-        if has_schema or len(pickle.dumps([request.inputs for request in requests])) > _INLINE_BYTES:
-            return await asyncio.to_thread(lambda: [self._prepare(request, priority) for request in requests])
-        return [self._prepare(request, priority) for request in requests]
+    async def prepare(self, requests: list[tuple[Request, int]], priority: Priority) -> list[Any]:
+        """The work, or the error, of each request. Each comes with its size in bytes."""
+
+        def prepare_all() -> list[Any]:
+            return [self._prepare(request, priority) for request, _ in requests]
+
+        has_schema = any("json_schema" in request.options for request, _ in requests)
+        is_slow = has_schema or sum(size for _, size in requests) > _INLINE_BYTES
+        return await asyncio.to_thread(prepare_all) if is_slow else prepare_all()
+
+    async def lend(self, model: str) -> Preparer | None:
+        preparer = self._preparers.get(model)
+        return preparer and await asyncio.to_thread(preparer.portable)
 
     def _prepare(self, request: Request, priority: Priority) -> Any:
         if not (preparer := self._preparers.get(request.card.name)):

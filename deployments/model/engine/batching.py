@@ -1,17 +1,22 @@
 """Continuous batching: each step schedules, runs the network and samples."""
 
 import logging
+from collections.abc import Iterable
+from itertools import chain, islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from deployments.model.engine.beams import BeamSearch, advance_searches
 from deployments.model.engine.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from deployments.model.engine.drafts import FREE_ROWS
 from deployments.model.engine.job import Job
 from deployments.model.engine.runner import Runner
 from deployments.model.engine.scheduler import Chunk, Scheduler
 from deployments.model.engine.sequence import Sequence, advance, isolated
 from deployments.model.engine.stack import Network
+from deployments.model.engine.transfer import to_device
 from deployments.shared.errors import InferenceFailed, InvalidRequest, public
 from deployments.shared.options import GenerationOptions
 
@@ -22,10 +27,13 @@ _Row = Sequence | BeamSearch
 
 
 class Batcher:
-    def __init__(self, network: Network, num_blocks: int, token_budget: int, max_running: int) -> None:
+    def __init__(
+        self, network: Network, num_blocks: int, token_budget: int, max_running: int, longest_draft: int
+    ) -> None:
         self.scheduler = Scheduler[_Row](BlockPool(num_blocks), token_budget, max_running)
         self._runner = Runner(network, num_blocks, max_running)
         self._head, self._kernels = network.head, network.kernels
+        self._longest_draft = longest_draft
         self._rows: dict[Sequence, _Row] = {}  # a search is known by its first sequence
 
     @property
@@ -70,6 +78,8 @@ class Batcher:
         """Returns the sequences that it worked on."""
         if not (chunks := self.scheduler.schedule()):
             return []
+        if self._longest_draft:
+            chunks = self._with_drafts(chunks)
         try:
             self._advance(chunks)
         except torch.OutOfMemoryError:
@@ -80,10 +90,19 @@ class Batcher:
                 chunk.row.job.error = failure
         return [sequence for chunk in chunks for sequence in _sequences(chunk.row)]
 
+    def _with_drafts(self, chunks: list[Chunk[_Row]]) -> list[Chunk[_Row]]:
+        size = sum((end - start) * row.width for row, start, end in chunks)
+        num_free, room = (FREE_ROWS - size) // len(chunks), self.scheduler.token_budget // 4 - size
+        for index, (row, _, end) in enumerate(chunks):
+            if isinstance(row, Sequence) and end == len(row.tokens) and row.wants_argmax:
+                if draft := row.guess(min(self._longest_draft, room), num_free):
+                    chunks[index], room = self.scheduler.extend(chunks[index], draft), room - len(draft)
+        return chunks
+
     def _advance(self, chunks: list[Chunk[_Row]]) -> None:
         hidden, places = self._runner.run(chunks)
-        self.scheduler.commit(chunks)
-        by_argmax: dict[Sequence, int] = {}
+        self.scheduler.commit([chunk for chunk in chunks if not chunk.row.draft])
+        by_argmax: dict[Sequence, range] = {}
         by_logits: dict[Sequence, int] = {}
         searches: dict[BeamSearch, range] = {}
         for (row, start, end), place in zip(chunks, places, strict=True):
@@ -94,20 +113,22 @@ class Batcher:
             if row.needs_every_state:
                 with isolated(row.job):
                     self._score_prompt(row, hidden[place], start)
-            if end == len(row.tokens):
-                (by_argmax if row.wants_argmax else by_logits)[row] = place.stop - 1
+            if end >= len(row.tokens) and row.wants_argmax:
+                by_argmax[row] = range(place.stop - 1 - len(row.draft), place.stop)
+            elif end == len(row.tokens):
+                by_logits[row] = place.stop - 1
         if by_argmax:
-            token_ids = self._head.argmax(hidden[list(by_argmax.values())]).tolist()
-            for (sequence, index), token_id in zip(by_argmax.items(), token_ids, strict=True):
-                if sequence.may_take(token_id):
-                    with isolated(sequence.job):
-                        sequence.append(token_id)
-                else:
-                    by_logits[sequence] = index
+            likeliest = iter(self._head.argmax(_rows(hidden, by_argmax.values())).tolist())
+            for sequence, indexes in by_argmax.items():
+                own = list(islice(likeliest, len(indexes)))
+                with isolated(sequence.job):
+                    if not sequence.take_likeliest(own):
+                        by_logits[sequence] = indexes[0]
         if by_logits:
             advance(list(by_logits), self._head.logits(hidden[list(by_logits.values())]), self._kernels)
+        self.scheduler.commit([chunk for chunk in chunks if chunk.row.draft])
         if searches:
-            logits = self._head.logits(hidden[[index for indexes in searches.values() for index in indexes]])
+            logits = self._head.logits(_rows(hidden, searches.values()))
             advance_searches(list(searches), logits, self.scheduler)
 
     def _score_prompt(self, sequence: Sequence, hidden: Tensor, start: int) -> None:
@@ -135,6 +156,12 @@ class Batcher:
         logger.warning(
             f"Out of memory: steps now take at most {scheduler.token_budget} tokens; see cache_gib"
         )
+
+
+def _rows(hidden: Tensor, ranges: Iterable[range]) -> Tensor:
+    return hidden.index_select(
+        0, to_device(np.fromiter(chain.from_iterable(ranges), np.int64), hidden.device)
+    )
 
 
 def _sequences(row: _Row) -> list[Sequence]:

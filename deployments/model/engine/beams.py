@@ -6,6 +6,7 @@ from torch import Tensor
 from deployments.model.engine.processors import apply
 from deployments.model.engine.scheduler import Row, Scheduler
 from deployments.model.engine.sequence import Sequence, isolated, no_token
+from deployments.model.engine.transfer import to_device
 
 _STRETCH = 64
 
@@ -70,15 +71,11 @@ def advance_searches(searches: list[BeamSearch], logits: Tensor, scheduler: Sche
     for search, own in zip(searches, scores.split(sizes), strict=True):
         with isolated(search.job):
             if processors := search.sequences[0].processors:
-                own[:] = apply(
-                    processors, torch.tensor([beam.tokens for beam in search.beams], device=own.device), own
-                )
+                own[:] = apply(processors, to_device([beam.tokens for beam in search.beams], own.device), own)
             if search.options.renormalize_logits:
                 own[:] = own.log_softmax(1)
     best, token_ids = _top(scores, min(max(search.num_candidates for search in searches), scores.shape[1]))
-    best += torch.tensor([score for search in searches for score in search.scores], device=best.device)[
-        :, None
-    ]
+    best += to_device([score for search in searches for score in search.scores], best.device)[:, None]
     rows = zip(best.tolist(), token_ids.tolist(), strict=True)
     for search, own in zip(searches, logits.split(sizes), strict=True):
         candidates = [

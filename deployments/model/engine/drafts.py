@@ -11,15 +11,17 @@ _MATCHES = (2, 4, 8, 16)
 _LOOK_BACK = 4096
 
 
-def draft(history: str, most: int, is_free: bool) -> list[int]:
+def draft(history: str, most: int, num_free: int) -> list[int]:
     """`history` is `as_text` of the tokens. The longer the match, the more is ventured."""
     start, count = max(len(history) - _LOOK_BACK, 0), 0
     for size in _MATCHES:
         if (found := history.rfind(history[-size:], start, -1)) < 0:
             break
-        following, count = found + size, 2 * size if is_free else size // 8 * 4
+        following, count = found + size, max(min(2 * size, num_free), size // 8 * 4)
     # A match that runs into the end is a loop.
-    return list(map(ord, islice(cycle(history[following:]), min(count, most)))) if count else []
+    return (
+        list(map(ord, islice(cycle(history[following:]), min(count, most)))) if min(count, most) > 0 else []
+    )
 
 
 def as_text(token_ids: list[int]) -> str:

@@ -48,9 +48,7 @@ class DecodeGraphs:
         network, fillers = self._network, [self._filler] * size
         inputs = torch.zeros(2, size, dtype=torch.long, device=network.kernels.device)
         layouts = network.layouts(fillers, fillers, blocks_for(network.context_length))
-        replay = network.kernels.capture(
-            lambda: self._forward(inputs, *layouts)
-        )
+        replay = network.kernels.capture(lambda: self._forward(inputs, *layouts))
         return _Recording(inputs, layouts, replay)
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from deployments.model.engine.blocks import BLOCK_SIZE, blocks_for
+from deployments.model.engine.transfer import to_device
 
 
 class Span(NamedTuple):
@@ -53,7 +54,7 @@ class Layout:
     def on_device(self, array: NDArray[np.int64]) -> Tensor:
         """One of this layout's arrays, copied once for all layers."""
         if id(array) not in self._copies:
-            self._copies[id(array)] = torch.from_numpy(array).to(self.device, non_blocking=True)
+            self._copies[id(array)] = to_device(array, self.device)
         return self._copies[id(array)]
 
     def refill(self, other: "Layout") -> None:
@@ -125,7 +126,7 @@ class Layout:
             if self.distance_bias is not None or (self.causal and span.num_queries < span.num_keys):
                 keys = torch.arange(span.num_keys, device=self.device)
                 mask = self._mask(keys - keys[-span.num_queries :, None], self.causal)[None]
-            slots = torch.from_numpy(span.slots()).to(self.device)
+            slots = to_device(span.slots(), self.device)
             prefills.append(
                 Prefill(slice(start, start + span.num_queries), slots, mask, self.causal and mask is None)
             )

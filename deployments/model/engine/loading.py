@@ -1,7 +1,8 @@
 """From a checkpoint to a warm engine, whose results were checked against transformers' own."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ _PROBE = (
 )
 # The largest difference in output that rounding explains, as a share of the largest value.
 _TOLERANCE = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1, "int8": 4e-1}
+_STOCK = "transformers' own code, unbatched"
 
 
 def load_engine(
@@ -53,28 +55,11 @@ def load_engine(
     if resources.threads:
         torch.set_num_threads(resources.threads)
     loader = _Loader(card, settings, resources)
-    build = loader.generator if card.generates else loader.encoder
-    attempts: list[Callable[[], Kernels]] = [
-        lambda: kernels or select_kernels(device, loader.precision),
-        lambda: Kernels(device, loader.dtype),
-    ]
-    engine = None
-    for make_kernels in attempts:
-        try:
-            engine = build(make_kernels())
-            break
-        except (ConfigError, OSError):
-            raise
-        except Exception as error:
-            if loader.precision == "int8":
-                raise ConfigError(f"Model '{card.name}' cannot run in int8: {error}") from None
-            if isinstance(error, Unsupported) or make_kernels is attempts[-1]:
-                logger.warning(f"Model '{card.name}' runs through transformers' own code, unbatched: {error}")
-                break
-            logger.warning(
-                f"Model '{card.name}' runs on the reference kernels, since the fast ones failed: {error!r}"
-            )
-    engine = engine or build(None)
+    engine = (
+        loader.attempt(lambda: kernels or select_kernels(device, loader.precision), "the reference kernels")
+        or loader.attempt(lambda: Kernels(device, loader.dtype), _STOCK)
+        or loader.build(None)
+    )
     memory.settle(device)
     logger.info(f"Model '{card.name}' is ready on {device}, in {loader.precision}")
     return engine
@@ -91,24 +76,49 @@ class _Loader:
         self._token_budget = settings.max_batch_tokens or (4096 if self._device.type == "cuda" else 512)
         self.precision = choose_precision(card, settings.dtype, self._device)
         self.dtype = weights_dtype(self.precision)
+        self.build = self._generator if card.generates else self._encoder
 
-    def generator(self, kernels: Kernels | None) -> Engine:
+    def attempt(self, make_kernels: Callable[[], Kernels], successor: str) -> Engine | None:
+        try:
+            return self.build(make_kernels())
+        except (ConfigError, OSError):
+            raise
+        except Exception as error:
+            self._give_way(error, successor)
+            return None
+
+    def _give_way(self, error: Exception, successor: str) -> None:
+        name = self._card.name
+        if self.precision == "int8":
+            raise ConfigError(f"Model '{name}' cannot run in int8: {error}") from None
+        logger.warning(f"Model '{name}' runs on {successor}: {error!r}")
+
+    @contextmanager
+    def _if_supported(self) -> Iterator[None]:
+        """A model that the stack cannot express still has its weights, and runs as it is."""
+        try:
+            yield
+        except Unsupported as error:
+            self._give_way(error, _STOCK)
+
+    def _generator(self, kernels: Kernels | None) -> Engine:
         card, batcher = self._card, None
         model = load_model(card, self.dtype, self._device)
         if kernels:
-            source = self._probe if card.is_encoder_decoder else []
-            expected = stock_logits(model, self._probe, source)
-            memory.own_weights(model)
-            network = adopt(model, kernels, card.context_length)
-            hidden = _states(network, _Probe(tokens=self._probe, source=source))
-            self._compare(network.head.logits(hidden), expected)
-            network.head.calibrate(hidden[1:])
-            network.head.argmax(hidden)
-            kernels.keep_likeliest(torch.ones(1, 2, device=self._device), [1], [0.5])
-            batcher = self._batcher(network)
+            with self._if_supported():
+                source = self._probe if card.is_encoder_decoder else []
+                expected = stock_logits(model, self._probe, source)
+                memory.own_weights(model)
+                network = adopt(model, kernels, card.context_length)
+                hidden = _states(network, _Probe(tokens=self._probe, source=source))
+                self._compare(network.head.logits(hidden), expected)
+                network.head.calibrate(hidden[1:])
+                network.head.argmax(hidden)
+                kernels.keep_likeliest(torch.ones(1, 2, device=self._device), [1], [0.5])
+                batcher = self._batcher(network)
         return GenerationEngine(model, Vocabulary(self._tokenizer), batcher)
 
-    def encoder(self, kernels: Kernels | None) -> Engine:
+    def _encoder(self, kernels: Kernels | None) -> Engine:
         card, mask_id = self._card, self._tokenizer.mask_token_id
         if card.head is Head.POOLED:
             model, pooling = load_sentence_transformer(card, self.dtype, self._device)
@@ -116,12 +126,13 @@ class _Loader:
             model, pooling = load_model(card, self.dtype, self._device), []
         encoder = StockEncoder(model, card.head, mask_id, pooling)
         if kernels:
-            masked = [*self._probe[:3], mask_id or 0, *self._probe[4:]]
-            segments = [Segment(masked[:7]), Segment(masked)]
-            expected = torch.cat(encoder(segments))
-            memory.own_weights(model)
-            encoder = PackedEncoder(encoder, kernels)
-            self._compare(torch.cat(encoder(segments)), expected)
+            with self._if_supported():
+                masked = [*self._probe[:3], mask_id or 0, *self._probe[4:]]
+                segments = [Segment(masked[:7]), Segment(masked)]
+                expected = torch.cat(encoder(segments))
+                memory.own_weights(model)
+                encoder = PackedEncoder(encoder, kernels)
+                self._compare(torch.cat(encoder(segments)), expected)
         return EncoderEngine(encoder, Reader(card, model, self._tokenizer), self._token_budget)
 
     def _compare(self, actual: Tensor, expected: Tensor) -> None:
@@ -148,7 +159,10 @@ class _Loader:
             raise ConfigError(
                 f"Model '{card.name}' has no memory left for its KV cache; see cache_gib and num_gpus"
             )
-        return Batcher(network, num_blocks, self._token_budget, max_running)
+        longest_draft = settings.speculative_tokens
+        if longest_draft is None:
+            longest_draft = 0 if self._device.type == "cuda" else 8
+        return Batcher(network, num_blocks, self._token_budget, max_running, longest_draft)
 
 
 class _Probe(Row):

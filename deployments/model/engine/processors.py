@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from deployments.model.engine.detokenizer import Vocabulary
+from deployments.model.engine.transfer import to_device
 from deployments.shared.errors import InvalidRequest
 from deployments.shared.grammar import grammar_of
 from deployments.shared.messages import EncodedPrompt
@@ -103,7 +104,7 @@ class _Grammar:
             cause = self._matcher.get_error().partition("\n")[0]
             raise InvalidRequest(f"The model cannot follow the JSON schema: {cause[:300]}")
         allowed = np.unpackbits(mask, count=scores.shape[1], bitorder="little").view(bool)
-        return scores.where(torch.from_numpy(allowed).to(scores.device), -torch.inf)
+        return scores.where(to_device(allowed, scores.device), -torch.inf)
 
 
 class _CountPenalty:

@@ -5,7 +5,6 @@ from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from deployments.model.engine.blocks import BLOCK_SIZE, blocks_for
@@ -14,6 +13,7 @@ from deployments.model.engine.kernels.reference import Kernels
 from deployments.model.engine.layout import Layout, Span
 from deployments.model.engine.scheduler import Chunk, Row
 from deployments.model.engine.stack import Forward, Network, Stack
+from deployments.model.engine.transfer import to_device
 
 
 def bytes_per_block(network: Network) -> int:
@@ -26,7 +26,7 @@ def _pack(kernels: Kernels, *rows: Sequence[Sequence[int]]) -> Tensor:
     flat = [list(chain.from_iterable(runs)) for runs in rows]
     packed = np.zeros((len(flat), kernels.padded(len(flat[0]))), np.int64)
     packed[:, : len(flat[0])] = flat
-    return torch.from_numpy(packed).to(kernels.device, non_blocking=True)
+    return to_device(packed, kernels.device)
 
 
 class EncoderRunner:
@@ -62,10 +62,12 @@ class Runner:
         ]
         self._forward = Forward(network.decoder, kernels, self._caches)
         self._encoder = network.encoder and EncoderRunner(network.encoder, kernels)
-        self._graphs = DecodeGraphs(network, self._forward, self._caches, max_rows) if kernels.can_capture else None
+        self._graphs = (
+            DecodeGraphs(network, self._forward, self._caches, max_rows) if kernels.can_capture else None
+        )
 
     def run(self, chunks: Sequence[Chunk[Any]]) -> tuple[Tensor, list[slice]]:
-        """Final hidden states, and each chunk's rows in them: its beams' last tokens, or every token."""
+        """Final hidden states, and each chunk's rows in them: its beams' last tokens and any draft, or all."""
         network, kernels = self.network, self.network.kernels
         self._copy_blocks(chunks)
         if self._encoder and (admitted := [row for row, start, _ in chunks if start == 0]):
@@ -77,10 +79,12 @@ class Runner:
             for beam in row.beams:
                 spans.append(Span(end - start, end, beam.blocks))
                 cross.append(Span(end - start, len(row.source), row.source_blocks))
-                tokens.append(beam.tokens[start:end])
+                tokens.append(beam.tokens[start:end] + row.draft)
                 positions.append(range(start, end))
                 num_packed += end - start
-                wanted += range(num_packed - (end - start if row.needs_every_state else 1), num_packed)
+                wanted += range(
+                    num_packed - (end - start if row.needs_every_state else 1 + len(row.draft)), num_packed
+                )
             places[index] = slice(first, len(wanted))
         inputs = _pack(kernels, tokens, positions)
         if self._graphs and num_packed == len(spans) <= self._graphs.max_rows:
@@ -90,7 +94,7 @@ class Runner:
 
     def _copy_blocks(self, chunks: Sequence[Chunk[Any]]) -> None:
         if copies := [pair for chunk in chunks for pair in chunk.row.copies]:
-            sources, targets = torch.tensor(copies).T.to(self.network.kernels.device, non_blocking=True)
+            sources, targets = to_device(copies, self.network.kernels.device).T
             for cache in self._caches:
                 cache.index_copy_(0, targets, cache.index_select(0, sources))
             for chunk in chunks:

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from deployments.model.engine.detokenizer import Vocabulary
 from deployments.model.engine.kernels.reference import Kernels
+from deployments.model.engine.transfer import to_device
 from deployments.shared.errors import InferenceFailed
 from deployments.shared.messages import Token
 from deployments.shared.options import GenerationOptions
@@ -34,7 +35,7 @@ def choose(scores: Tensor, options: list[GenerationOptions], seeds: list[int], k
     best, token_ids = scores.max(1)
     token_ids = token_ids.where(best.isfinite(), -1)
     if sampled:
-        rows = _to_device(sampled, scores)
+        rows = to_device(sampled, scores.device)
         probabilities = _distribution(scores[rows], [options[row] for row in sampled], kernels)
         token_ids[rows] = _draw(probabilities, [seeds[row] for row in sampled])
     return token_ids
@@ -43,7 +44,7 @@ def choose(scores: Tensor, options: list[GenerationOptions], seeds: list[int], k
 def _distribution(scores: Tensor, options: list[GenerationOptions], kernels: Kernels) -> Tensor:
     """Probabilities, not summing to one where a filter has removed some."""
     width = scores.shape[1]
-    scores = scores / _to_device([own.temperature for own in options], scores)[:, None]
+    scores = scores / to_device([own.temperature for own in options], scores.device)[:, None]
     for row, own in enumerate(options):
         if own.top_h:
             scores[row] = transformers.TopHLogitsWarper(own.top_h)(None, scores[row : row + 1].nan_to_num())[
@@ -69,14 +70,10 @@ def _draw(probabilities: Tensor, seeds: list[int]) -> Tensor:
     groups = F.pad(probabilities, (0, -probabilities.shape[1] % _GROUP)).unflatten(1, (-1, _GROUP))
     count = groups.shape[1] + _GROUP
     times = np.stack([np.random.default_rng(seed).standard_exponential(count, np.float32) for seed in seeds])
-    outer, inner = _to_device(times.clip(1e-30), groups).split([groups.shape[1], _GROUP], 1)
+    outer, inner = to_device(times.clip(1e-30), groups.device).split([groups.shape[1], _GROUP], 1)
     speed, group = (groups.sum(2) / outer).max(1)
     member = (groups[torch.arange(len(groups), device=groups.device), group] / inner).argmax(1)
     return (group * _GROUP + member).where(speed > 0, -1)
-
-
-def _to_device(values: Any, like: Tensor) -> Tensor:
-    return torch.as_tensor(values).to(like.device, non_blocking=True)
 
 
 def _rare_filters(options: GenerationOptions, device: torch.device) -> list[Any]:
@@ -97,7 +94,7 @@ def score_tokens(
 ) -> list[Token]:
     """Each token with its log-probability under the row of `logits` [tokens, vocabulary] that predicts it."""
     logprobs = logits.float().log_softmax(-1)
-    own = logprobs.gather(1, torch.tensor(token_ids, device=logits.device)[:, None])
+    own = logprobs.gather(1, to_device(token_ids, logits.device)[:, None])
     if own.isnan().any():
         raise InferenceFailed(NOT_FINITE)
 

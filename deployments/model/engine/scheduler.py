@@ -38,6 +38,7 @@ class Row:
     forks: list["Row"] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # blocks (from, to), before its next step
     keys: list[bytes] = field(default_factory=list)
+    draft: list[int] = field(default_factory=list)  # guesses at its next tokens, for this step only
 
     @property
     def beams(self) -> list["Row"]:
@@ -62,7 +63,7 @@ R = TypeVar("R", bound=Row)
 
 
 class Chunk(NamedTuple, Generic[R]):
-    """The positions from `start` up to `end` of each of a row's beams."""
+    """The positions from `start` up to `end` of each of a row's beams, or of its tokens and its draft."""
 
     row: R
     start: int
@@ -124,9 +125,21 @@ class Scheduler(Generic[R]):
                 spent, budget = spent + cost, budget - cost
         return chunks
 
+    def extend(self, chunk: Chunk[R], draft: list[int]) -> Chunk[R]:
+        """Adds a draft to a chunk that ends with the row's last token, unless the cache is nearly full."""
+        row, start, end = chunk
+        missing = max(blocks_for(end + len(draft)) - len(row.blocks), 0)
+        if missing and missing + len(self.running) > self.pool.num_free:
+            return chunk
+        row.draft, row.blocks = draft, row.blocks + self.pool.allocate(missing)
+        return Chunk(row, start, end + len(draft))
+
     def commit(self, chunks: list[Chunk[R]]) -> None:
         """The chunks were computed: their full blocks may now serve other rows with the same prefix."""
         for row, start, end in chunks:
+            if row.draft:  # as far as the row has taken it
+                end = row.num_computed = min(end, len(row.tokens) - 1)
+                row.draft = []
             if end // BLOCK_SIZE > start // BLOCK_SIZE and not row.source and not row.forks:
                 keys = row.keys_up_to(end)
                 for index in range(start // BLOCK_SIZE, len(keys)):
@@ -204,6 +217,7 @@ class Scheduler(Generic[R]):
 
     def _evict(self, row: R) -> None:
         self.running.remove(row)
+        row.draft = []
         for blocks in (row.source_blocks, *(beam.blocks for beam in row.beams)):
             self.pool.release(blocks)
         row.blocks, row.source_blocks, row.forks, row.copies, row.num_computed = [], [], [], [], 0

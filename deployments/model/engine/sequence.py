@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
-from deployments.model.engine import sampler
+from deployments.model.engine import drafts, sampler
 from deployments.model.engine.detokenizer import Detokenizer, StopStrings, Vocabulary
 from deployments.model.engine.job import Job
 from deployments.model.engine.kernels.reference import Kernels
 from deployments.model.engine.processors import MinTokens, apply, build_processors
 from deployments.model.engine.sampler import NOT_FINITE, score_tokens, seed_at
 from deployments.model.engine.scheduler import Row
+from deployments.model.engine.transfer import to_device
 from deployments.shared.errors import HeadraceError, InferenceFailed, InvalidRequest, public
 from deployments.shared.messages import Completion, FinishReason, Token
 
@@ -38,7 +39,7 @@ class Sequence(Row):
         self.decoder_length = len(self.tokens)
         self.finish_reason: FinishReason | None = None
         self.vocabulary = vocabulary
-        self._model = model
+        self._model, self._history = model, ""
         self._detokenizer = self._new_detokenizer()
         self._stops = StopStrings(options.stop_strings, options.include_stop_string)
         self._part = Completion(index)
@@ -59,17 +60,38 @@ class Sequence(Row):
 
     @cached_property
     def wants_argmax(self) -> bool:
-        """The likeliest token is all that it needs from the output head, if it `may_take` that token."""
+        """The likeliest token is all that it needs from the output head, unless it must not end yet."""
         plain = self.options.is_greedy and all(
             isinstance(processor, MinTokens) for processor in self.processors
         )
         return plain and self.options.logprobs is None and self.prompt.max_new_tokens > 0
 
-    def may_take(self, token_id: int) -> bool:
-        is_early_end = (
-            self.num_generated < self.prompt.min_new_tokens and token_id in self.options.eos_token_id
+    def guess(self, most: int, num_free: int) -> list[int]:
+        """A draft. `num_free` of its tokens would cost the step nothing."""
+        if self.needs_every_state:
+            return []
+        self._history += drafts.as_text(
+            self.tokens[len(self._history) - len(self.source) :]
+            if self._history
+            else self.source + self.tokens
         )
-        return token_id >= 0 and not is_early_end
+        return drafts.draft(
+            self._history, min(most, self.prompt.max_new_tokens - self.num_generated - 1), num_free
+        )
+
+    def take_likeliest(self, token_ids: list[int]) -> bool:
+        """The likeliest after its last token, and after each of its draft's. False if it can take none."""
+        before = len(self.tokens)
+        for token_id, guess in zip(token_ids, (*self.draft, None), strict=True):
+            is_early_end = (
+                token_id in self.options.eos_token_id and self.num_generated < self.prompt.min_new_tokens
+            )
+            if token_id < 0 or is_early_end:
+                break
+            self.append(token_id)
+            if token_id != guess or self.finish_reason:
+                break
+        return len(self.tokens) > before
 
     @property
     def is_out_of_time(self) -> bool:
@@ -171,7 +193,7 @@ def advance(sequences: list[Sequence], logits: Tensor, kernels: Kernels) -> None
     for row, sequence in enumerate(sequences):
         if sequence.processors:
             with isolated(sequence.job):
-                input_ids = torch.tensor([sequence.tokens]).to(logits.device, non_blocking=True)
+                input_ids = to_device([sequence.tokens], logits.device)
                 scores[row] = apply(sequence.processors, input_ids, scores[row : row + 1])[0]
     # The seed leaves out the prompt's place, so that a prompt gives the same in a batch as alone.
     seeds = [

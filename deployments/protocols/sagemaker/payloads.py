@@ -10,6 +10,7 @@ from deployments.shared import options
 from deployments.shared.cards import ModelCard
 from deployments.shared.errors import InvalidRequest, quoted
 from deployments.shared.messages import Completion, Generated, Token, join
+from deployments.shared.planning import require_beams
 from deployments.shared.serialization import as_list, as_object, as_text
 
 _JUMPSTART_KEYS = sorted(
@@ -67,8 +68,8 @@ def _refuse_unknown(given: Json, valid: list[str]) -> None:
 def _jumpstart_options(given: Json) -> Json:
     _refuse_unknown({key: None for key in given if key not in options.OPTION_NAMES}, _JUMPSTART_KEYS)
     beams, count = given.get("num_beams"), given.get("num_return_sequences")
-    if type(beams) is type(count) is int and beams < count:
-        raise InvalidRequest(f"num_beams ({beams}) must be at least num_return_sequences ({count})")
+    if type(beams) is type(count) is int:
+        require_beams(beams, count)
     # JumpStart's beam rule, which holds when sampling too.
     return ({"num_beams": given["num_return_sequences"]} if "num_return_sequences" in given else {}) | given
 

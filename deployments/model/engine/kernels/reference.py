@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from deployments.model.engine.blocks import BLOCK_SIZE
 from deployments.model.engine.layout import Layout
+from deployments.model.engine.transfer import to_device
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -151,9 +152,7 @@ class Kernels:
 
     def keep_likeliest(self, probabilities: Tensor, top_k: list[int], top_p: list[float]) -> None:
         """Zeroes all but each row's `top_k` tokens, and of those all but the first to hold `top_p`."""
-        count, share = (
-            torch.tensor(values).to(self.device, non_blocking=True)[:, None] for values in (top_k, top_p)
-        )
+        count, share = (to_device(values, self.device)[:, None] for values in (top_k, top_p))
         ordered = probabilities.sort(descending=True).values
         ordered *= ordered >= ordered.gather(1, count - 1)
         mass = ordered.cumsum(1)

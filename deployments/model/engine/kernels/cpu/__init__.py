@@ -11,10 +11,10 @@ from torch import Tensor
 from deployments.model.engine.blocks import BLOCK_SIZE
 from deployments.model.engine.kernels.cpu import attention, rowwise, simd, tile
 from deployments.model.engine.kernels.cpu.arena import Arena
-from deployments.model.engine.kernels.cpu.stream import Stream
 from deployments.model.engine.kernels.cpu.head import ShortlistHead
 from deployments.model.engine.kernels.cpu.linear import PackedLinear
 from deployments.model.engine.kernels.cpu.onednn import OneDnnLinear
+from deployments.model.engine.kernels.cpu.stream import Stream
 from deployments.model.engine.kernels.reference import Body, Head, Kernels, Linear, Norm
 from deployments.model.engine.layout import Layout
 
@@ -39,11 +39,7 @@ class CpuKernels(Kernels):
         )
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return (
-            OneDnnLinear(weight, bias)
-            if self._uses_onednn
-            else self._packed(weight, bias, self._kind)
-        )
+        return OneDnnLinear(weight, bias) if self._uses_onednn else self._packed(weight, bias, self._kind)
 
     def head(self, weight: Tensor, bias: Tensor | None) -> Head:
         if self._kind != tile.INT8:

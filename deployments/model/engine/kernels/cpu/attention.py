@@ -12,8 +12,8 @@ from deployments.model.engine.blocks import BLOCK_SIZE
 from deployments.model.engine.kernels.cpu import simd, team, tile
 from deployments.model.engine.kernels.cpu.attention_plan import plan
 from deployments.model.engine.kernels.cpu.simd import LANES, VECTOR_BYTES, load, load_first, store
-from deployments.model.engine.kernels.cpu.tile import CHUNK_BYTES, COLUMNS, FLOAT32, WIDENED
 from deployments.model.engine.kernels.cpu.stream import Description
+from deployments.model.engine.kernels.cpu.tile import CHUNK_BYTES, COLUMNS, FLOAT32, WIDENED
 from deployments.model.engine.layout import Layout
 
 assert BLOCK_SIZE == LANES
@@ -39,7 +39,15 @@ def describe_items(layout: Layout, group: int, dim: int, num_threads: int) -> De
 
 @team.Operation
 def store_keys(
-    worker: int, _: int, layout: int, heads: int, num_heads: int, cache: int, kv_heads: int, dim: int, size: int
+    worker: int,
+    _: int,
+    layout: int,
+    heads: int,
+    num_heads: int,
+    cache: int,
+    kv_heads: int,
+    dim: int,
+    size: int,
 ) -> None:
     address, num_slots = simd.integers(layout, 2)
     slots, num_runs = simd.integers(address, num_slots), -(-num_slots // BLOCK_SIZE)
@@ -49,12 +57,18 @@ def store_keys(
         head, run = divmod(item, num_runs)
         base, stride = cache + head * 2 * half_bytes, kv_heads * 2 * half_bytes
         for token in range(run * BLOCK_SIZE, min((run + 1) * BLOCK_SIZE, num_slots)):
-            (block, position), following = divmod(slots[token], BLOCK_SIZE), slots[min(token + 1, num_slots - 1)]
+            (block, position), following = (
+                divmod(slots[token], BLOCK_SIZE),
+                slots[min(token + 1, num_slots - 1)],
+            )
             # A key touches every line of its block's keys.
             ahead = base + following // BLOCK_SIZE * stride
             simd.prefetch(ahead, half_bytes if following // BLOCK_SIZE != block else 0)
             simd.prefetch(ahead + half_bytes + following % BLOCK_SIZE * dim * size, dim * size)
-            key, keys = heads + 4 * dim * ((token + 1) * num_heads - 2 * kv_heads + head), base + block * stride
+            key, keys = (
+                heads + 4 * dim * ((token + 1) * num_heads - 2 * kv_heads + head),
+                base + block * stride,
+            )
             _copy(key, dim, keys + position * size, BLOCK_SIZE * size, size, narrowed)
             value = key + 4 * dim * kv_heads
             _copy(value, dim, keys + half_bytes + position * dim * size, size, size, narrowed)
@@ -190,9 +204,13 @@ def _multiply(
     ahead_gap: int,
 ) -> None:
     if size == 2:
-        tile.multiply(WIDENED, rows, left, right, step, gap, leap, steps, out, adds, 0, ahead, ahead_step, ahead_gap)
+        tile.multiply(
+            WIDENED, rows, left, right, step, gap, leap, steps, out, adds, 0, ahead, ahead_step, ahead_gap
+        )
     else:
-        tile.multiply(FLOAT32, rows, left, right, step, gap, leap, steps, out, adds, 0, ahead, ahead_step, ahead_gap)
+        tile.multiply(
+            FLOAT32, rows, left, right, step, gap, leap, steps, out, adds, 0, ahead, ahead_step, ahead_gap
+        )
 
 
 @simd.kernel(forceinline=True)

@@ -32,7 +32,9 @@ def plan(tiles: NDArray, table: NDArray, group: int, causal: bool) -> tuple[NDAr
         num_pieces = _cut(pieces, num_pieces, blocks, 0, shared, 0, tiles[start:end, 3].sum())
         for index in range(start, end):
             span, token, first, count, position, length = tiles[index]
-            num_pieces = _cut(pieces, num_pieces, table[span], shared, given[index], num_rows - first_row, count)
+            num_pieces = _cut(
+                pieces, num_pieces, table[span], shared, given[index], num_rows - first_row, count
+            )
             for row in range(first, first + count):
                 query, member = divmod(row, group)
                 seen = position + query + 1 if causal else length

@@ -29,7 +29,9 @@ _UNDECIDED = -1
 
 
 class ShortlistHead(Head):
-    def __init__(self, linear: Linear, weight: Tensor, bias: Tensor | None, in_int8: Callable[[Tensor, Tensor], Linear]) -> None:
+    def __init__(
+        self, linear: Linear, weight: Tensor, bias: Tensor | None, in_int8: Callable[[Tensor, Tensor], Linear]
+    ) -> None:
         """`linear` is the full product, which rounds its input to the type of `weight`."""
         super().__init__(linear)
         self._weight, self._in_int8 = weight.contiguous(), in_int8

@@ -13,9 +13,25 @@ from torch.nn import functional as F
 
 from deployments.model.engine.kernels.cpu import simd, team, tile
 from deployments.model.engine.kernels.cpu.arena import Arena
-from deployments.model.engine.kernels.cpu.simd import LANES, VECTOR_BYTES, Vector, exp, if_below, load, load_first
+from deployments.model.engine.kernels.cpu.simd import (
+    LANES,
+    VECTOR_BYTES,
+    Vector,
+    exp,
+    if_below,
+    load,
+    load_first,
+)
 from deployments.model.engine.kernels.cpu.stream import Stream
-from deployments.model.engine.kernels.cpu.tile import BFLOAT16, CHUNK_BYTES, COLUMNS, FLOAT32, INT8, ROWS, WIDENED
+from deployments.model.engine.kernels.cpu.tile import (
+    BFLOAT16,
+    CHUNK_BYTES,
+    COLUMNS,
+    FLOAT32,
+    INT8,
+    ROWS,
+    WIDENED,
+)
 from deployments.model.engine.kernels.reference import Linear
 
 # int8 inputs get a scale for each group of this many, so that an outlier coarsens only its neighbours.
@@ -147,7 +163,17 @@ def _product(kind: int) -> team.Operation:
                         ahead += count * ahead_step
                     if end == steps:
                         _finish(
-                            sums, first, last, panel, affine, num_panels, width, activation, combine, other, out
+                            sums,
+                            first,
+                            last,
+                            panel,
+                            affine,
+                            num_panels,
+                            width,
+                            activation,
+                            combine,
+                            other,
+                            out,
                         )
 
     return team.Operation(product)

@@ -25,7 +25,11 @@ class CpuNorm(Norm):
         self._launch(heads, heads.shape[1], heads)
 
     def _launch(self, x: Tensor, count: int, out: Tensor) -> None:
-        affine = self.gain.data_ptr(), 0 if self.bias is None else self.bias.data_ptr(), simd.bits_of(self.eps)
+        affine = (
+            self.gain.data_ptr(),
+            0 if self.bias is None else self.bias.data_ptr(),
+            simd.bits_of(self.eps),
+        )
         self._stream.launch(
             len(x), _normalize(x.data_ptr(), x.stride(0), count, x.shape[-1], *affine, out.data_ptr())
         )
@@ -33,7 +37,16 @@ class CpuNorm(Norm):
 
 @team.Operation
 def _normalize(
-    worker: int, rows: int, x: int, stride: int, count: int, width: int, gain: int, bias: int, eps: int, out: int
+    worker: int,
+    rows: int,
+    x: int,
+    stride: int,
+    count: int,
+    width: int,
+    gain: int,
+    bias: int,
+    eps: int,
+    out: int,
 ) -> None:
     """A row has `count` vectors of `width`."""
     for t in team.items(worker, tile.count(rows)):

@@ -142,7 +142,9 @@ def copy_element(builder: Any, source: Any, target: Any, size: Any) -> None:
     with builder.if_else(builder.icmp_signed("==", size, I64(2))) as branches:
         for branch, element in zip(branches, (I16, I32), strict=True):
             with branch:
-                builder.store(builder.load(pointer(builder, source, element)), pointer(builder, target, element))
+                builder.store(
+                    builder.load(pointer(builder, source, element)), pointer(builder, target, element)
+                )
 
 
 @instruction(_VECTOR, _VECTOR, _INT, _VECTOR)

@@ -33,7 +33,11 @@ class _Described:
     def _addresses(self, layout: Layout) -> list[int]:
         self._kept_alive = self._describe(layout, *self._more)
         return [
-            part if isinstance(part, int) else part.data_ptr() if isinstance(part, Tensor) else part.ctypes.data
+            part
+            if isinstance(part, int)
+            else part.data_ptr()
+            if isinstance(part, Tensor)
+            else part.ctypes.data
             for part in self._kept_alive
         ]
 
@@ -54,7 +58,9 @@ class Stream:
 
     def address_of(self, describe: Callable[..., Description], layout: Layout, *more: int) -> int:
         """Of `describe(layout, *more)`, for the next launch. A recording writes it anew for each step."""
-        self._described = (self._recording.described if self._recording else _Described)(describe, layout, *more)
+        self._described = (self._recording.described if self._recording else _Described)(
+            describe, layout, *more
+        )
         return self._described.fields.ctypes.data
 
     def recorded(self, body: Body) -> Body:

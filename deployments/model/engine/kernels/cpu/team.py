@@ -21,8 +21,8 @@ from deployments.model.engine.kernels.cpu.simd import I32, I64, VECTOR_BYTES
 SCRATCH_BYTES = 2**15  # each thread's own
 _MOST_ARGUMENTS = 14
 _LINE = VECTOR_BYTES  # of the cache: two threads' counters must not share one
-# A wait this long means that the other thread has lost its core. Sleeping offers it ours.
-_SPINS_BEFORE_SLEEP = 6000
+# About a millisecond. Sleeping sooner, or moving the thread that lost its core, only cost speed.
+_SPINS_BEFORE_SLEEP = 60_000
 
 Call = list[int]
 
@@ -63,7 +63,9 @@ def run(calls: NDArray, rows: int, num_threads: int) -> None:
 
 
 @simd.kernel()
-def _work(worker: int, thread: int, num_threads: int, counters: int, calls: int, count: int, rows: int) -> None:
+def _work(
+    worker: int, thread: int, num_threads: int, counters: int, calls: int, count: int, rows: int
+) -> None:
     """A worker is the address of the thread's number, the team's size and the call's counters."""
     state = simd.integers(worker, 3)
     for call in range(count):

@@ -11,7 +11,17 @@ import numba
 from numba.core import cgutils
 
 from deployments.model.engine.kernels.cpu import simd
-from deployments.model.engine.kernels.cpu.simd import F32, FLOATS, HALVES, I8, I32, I64, INTS, LANES, VECTOR_BYTES
+from deployments.model.engine.kernels.cpu.simd import (
+    F32,
+    FLOATS,
+    HALVES,
+    I8,
+    I32,
+    I64,
+    INTS,
+    LANES,
+    VECTOR_BYTES,
+)
 
 ROWS, COLUMNS = 12, 2 * LANES
 CHUNK_BYTES = ROWS * VECTOR_BYTES
