@@ -40,7 +40,7 @@ _ACTIVATIONS = {None: 0, "relu": 1, "silu": 2, "gelu_tanh": 3, "gelu": 4}
 _ALONE, _PLUS, _TIMES = range(3)
 _PER_LANE = {FLOAT32: 1, WIDENED: 1, BFLOAT16: 2, INT8: 4}
 # An item of work is a block of tiles by a panel of weights, which it reads a slab of steps at a time.
-_BLOCK_TILES, _SLAB_STEPS = 20, 192
+_BLOCK_TILES, _SLAB_STEPS = 20, 384
 _LONE_LEAD_BYTES = 8192
 _SUMS_BYTES = 2 * CHUNK_BYTES
 assert _BLOCK_TILES * _SUMS_BYTES <= team.SCRATCH_BYTES
