@@ -6,6 +6,7 @@ from functools import partial
 import numba
 import numpy as np
 import torch
+from llvmlite.binding import get_host_cpu_name
 from torch import Tensor
 
 from deployments.model.engine.blocks import BLOCK_SIZE
@@ -18,7 +19,8 @@ from deployments.model.engine.kernels.cpu.stream import Stream
 from deployments.model.engine.kernels.reference import Body, Head, Kernels, Linear, Norm
 from deployments.model.engine.layout import Layout
 
-_KINDS = {"float32": tile.FLOAT32, "bfloat16": tile.BFLOAT16, "int8": tile.INT8}
+_HAS_SPARE_ADDERS = get_host_cpu_name().startswith("znver")
+_KINDS = {"float32": tile.PAIRED if _HAS_SPARE_ADDERS else tile.FLOAT32, "bfloat16": tile.BFLOAT16, "int8": tile.INT8}
 
 
 class CpuKernels(Kernels):
@@ -48,7 +50,7 @@ class CpuKernels(Kernels):
             # An error here falls straight on the choice of token, and the shortlist is int8 already.
             linear = self._packed(weight := weight.bfloat16(), bias, tile.BFLOAT16)
         else:
-            linear = self._packed(weight, bias, tile.FLOAT32)
+            linear = self._packed(weight, bias, _KINDS["float32"])
         if self._uses_onednn or not self._has.get("avx512_vnni"):
             return Head(linear)
         return ShortlistHead(linear, weight, bias, partial(self._packed, kind=tile.INT8))

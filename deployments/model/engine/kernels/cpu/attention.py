@@ -205,11 +205,11 @@ def _multiply(
 ) -> None:
     if size == 2:
         tile.multiply(
-            WIDENED, rows, left, right, step, gap, leap, steps, out, adds, 0, ahead, ahead_step, ahead_gap
+            WIDENED, rows, left, right, step, gap, leap, steps, out, adds, 0, 0, ahead, ahead_step, ahead_gap
         )
     else:
         tile.multiply(
-            FLOAT32, rows, left, right, step, gap, leap, steps, out, adds, 0, ahead, ahead_step, ahead_gap
+            FLOAT32, rows, left, right, step, gap, leap, steps, out, adds, 0, 0, ahead, ahead_step, ahead_gap
         )
 
 

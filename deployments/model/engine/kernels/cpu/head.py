@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from deployments.model.engine.kernels.cpu import simd
-from deployments.model.engine.kernels.cpu.linear import GROUP, group_scale, quantize
+from deployments.model.engine.kernels.cpu.packing import INT8_GROUP, int8_scale, quantize
 from deployments.model.engine.kernels.cpu.simd import LANES, load_first
 from deployments.model.engine.kernels.reference import Head, Linear
 
@@ -129,9 +129,10 @@ def _decide_row(
 def _norm_and_error(x: int, depth: int) -> tuple[float, float]:
     """|x| and |x - x'|."""
     squares = errors = simd.vector(0.0)
-    for start in range(0, depth, GROUP):
-        scale = group_scale(x, start, depth)
-        for d in range(start, min(start + GROUP, depth), LANES):
+    for start in range(0, depth, INT8_GROUP):
+        end = min(start + INT8_GROUP, depth)
+        scale = int8_scale(x, start, end)
+        for d in range(start, end, LANES):
             value = load_first(x + 4 * d, depth - d)
             error = value - simd.rounded(value * (1 / scale)) * scale
             squares, errors = squares + value * value, errors + error * error

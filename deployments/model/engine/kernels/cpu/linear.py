@@ -6,77 +6,40 @@ These kernels overlap the two, by prefetching the next weights while they work o
 
 from functools import cache
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from deployments.model.engine.kernels.cpu import simd, team, tile
+from deployments.model.engine.kernels.cpu import packing, simd, team, tile
 from deployments.model.engine.kernels.cpu.arena import Arena
-from deployments.model.engine.kernels.cpu.simd import (
-    LANES,
-    VECTOR_BYTES,
-    Vector,
-    exp,
-    if_below,
-    load,
-    load_first,
-)
+from deployments.model.engine.kernels.cpu.simd import LANES, VECTOR_BYTES, Vector, exp, if_below, load, load_first
 from deployments.model.engine.kernels.cpu.stream import Stream
-from deployments.model.engine.kernels.cpu.tile import (
-    BFLOAT16,
-    CHUNK_BYTES,
-    COLUMNS,
-    FLOAT32,
-    INT8,
-    ROWS,
-    WIDENED,
-)
+from deployments.model.engine.kernels.cpu.tile import CHUNK_BYTES, COLUMNS
 from deployments.model.engine.kernels.reference import Linear
 
-# int8 inputs get a scale for each group of this many, so that an outlier coarsens only its neighbours.
-GROUP = 128
 _ACTIVATIONS = {None: 0, "relu": 1, "silu": 2, "gelu_tanh": 3, "gelu": 4}
 _ALONE, _PLUS, _TIMES = range(3)
-_PER_LANE = {FLOAT32: 1, WIDENED: 1, BFLOAT16: 2, INT8: 4}
-# An item of work is a block of tiles by a panel of weights, which it reads a slab of steps at a time.
-_BLOCK_TILES, _SLAB_STEPS = 20, 384
+# An item of work is a block of tiles by a panel of weights, which it reads a slab at a time.
+_BLOCK_TILES, _SLAB_BYTES = 20, 48 * 1024
 _LONE_LEAD_BYTES = 8192
 _SUMS_BYTES = 2 * CHUNK_BYTES
 assert _BLOCK_TILES * _SUMS_BYTES <= team.SCRATCH_BYTES
-
-
-def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole numbers from -127 to 127, and each row's scale."""
-    scales = weight.abs().amax(1).float().clamp(min=1e-30) / 127
-    return (weight / scales[:, None]).round_(), scales
 
 
 class PackedLinear(Linear):
     """Takes and returns float32, whatever `kind` of product lies between."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, kind: int, arena: Arena, stream: Stream) -> None:
-        self._width, depth = weight.shape
-        spare = -self._width % COLUMNS
-        scales = torch.ones(self._width)
-        if kind == INT8:
-            levels, scales = quantize(weight)
-            weight = levels.add_(128).to(torch.uint8)
-        elif kind == BFLOAT16:
-            weight = weight.bfloat16()
-        elif torch.equal(halved := weight.bfloat16(), weight):
-            # A checkpoint saved in bfloat16 loses nothing by it, and is read in half the time.
-            weight, kind = halved, WIDENED
-        # [panels, steps, columns, values in a lane]
-        panels = F.pad(weight, (0, -depth % _PER_LANE[kind], 0, spare))
-        panels = panels.view(len(panels) // COLUMNS, COLUMNS, -1, _PER_LANE[kind]).transpose(1, 2)
-        self._panels = arena.empty(panels.shape, weight.dtype).copy_(panels)
-        offsets = torch.zeros(self._width) if bias is None else bias.float()
-        self._affine = F.pad(torch.stack((scales, offsets)), (0, spare))
-        self._depth, self._kind, self._stream = depth, kind, stream
-        # A packed tile is its chunks, then for each group a vector of scales and one of offsets.
-        self._chunks_bytes = -(-panels.shape[1] // LANES) * CHUNK_BYTES
-        self._tile_bytes = self._chunks_bytes + (kind == INT8) * -(-depth // GROUP) * 2 * VECTOR_BYTES
+        (self._width, self._depth), self._stream = weight.shape, stream
+        self._kind, panels, scales, offsets = packing.pack_weights(weight, kind)
+        self._panels = arena.empty(panels.shape, panels.dtype).copy_(panels)
+        biases = torch.zeros(self._width) if bias is None else bias.float()
+        self._affine = F.pad(torch.vstack((scales, biases, offsets)), (0, -self._width % COLUMNS))
+        shape = self._shape = tile.SHAPES[self._kind]
+        self._steps = self._panels[0].nbytes // shape.step_bytes
+        self._chunks_bytes = -(-self._steps // LANES) * shape.chunks * CHUNK_BYTES
+        num_groups = -(-self._depth // packing.group_of(self._kind))
+        self._tile_bytes = self._chunks_bytes + shape.is_scaled * num_groups * 2 * VECTOR_BYTES
 
     def __call__(self, x: Tensor, activation: str | None = None) -> Tensor:
         return self._run(x, _ACTIVATIONS[activation], _ALONE, 0)
@@ -93,12 +56,13 @@ class PackedLinear(Linear):
     def _run(self, x: Tensor, activation: int, combine: int, other: int) -> Tensor:
         (rows, depth), stream = x.shape, self._stream
         assert depth == self._depth and x.dtype == torch.float32 and x.is_contiguous()
-        packed, out = stream.empty(-(-rows // ROWS), self._tile_bytes // 4), stream.empty(rows, self._width)
-        left = packed.data_ptr(), self._chunks_bytes, self._tile_bytes, depth
-        right = self._panels.data_ptr(), self._affine.data_ptr(), self._width
+        packed = stream.empty(-(-rows // self._shape.rows), self._tile_bytes // 4)
+        out = stream.empty(rows, self._width)
+        left = packed.data_ptr(), self._chunks_bytes, self._tile_bytes
+        right = self._panels.data_ptr(), self._steps, self._affine.data_ptr(), self._width
         stream.launch(
             rows,
-            _pack(*left, x.data_ptr(), _PER_LANE[self._kind]),
+            packing.input_packer(self._kind)(*left, depth, x.data_ptr()),
             _product(self._kind)(*left, *right, activation, combine, other, out.data_ptr()),
         )
         return out
@@ -106,8 +70,9 @@ class PackedLinear(Linear):
 
 @cache
 def _product(kind: int) -> team.Operation:
-    per_lane, step_bytes = _PER_LANE[kind], VECTOR_BYTES if kind == WIDENED else 2 * VECTOR_BYTES
-    run = GROUP // per_lane if kind == INT8 else _SLAB_STEPS
+    terms, step_bytes, num_chunks, height, _ = tile.SHAPES[kind]
+    run, prefetches = packing.group_of(kind) // terms, tile.prefetches(kind)
+    slab_steps = _SLAB_BYTES // step_bytes // run * run
 
     def product(
         worker: int,
@@ -115,28 +80,28 @@ def _product(kind: int) -> team.Operation:
         packed: int,
         chunks_bytes: int,
         tile_bytes: int,
-        depth: int,
         weights: int,
-        affine: int,  # [2, columns]: scales and biases
+        steps: int,
+        affine: int,  # [scales, biases and each group's offsets, columns]
         width: int,
         activation: int,
         combine: int,
         other: int,
         out: int,  # [rows, width], as is `other`
     ) -> None:
-        num_tiles, num_panels, steps = tile.count(rows), -(-width // COLUMNS), -(-depth // per_lane)
-        num_blocks = -(-num_tiles // _BLOCK_TILES)
+        num_tiles, num_panels = tile.count(rows, height), -(-width // COLUMNS)
+        num_blocks, pitch = -(-num_tiles // _BLOCK_TILES), 4 * num_panels * COLUMNS
         for item in team.items(worker, num_blocks * num_panels):
             block, panel = divmod(item, num_panels)
             low, high = block * num_tiles // num_blocks, (block + 1) * num_tiles // num_blocks
-            right = weights + panel * steps * step_bytes
+            right, own_affine = weights + panel * steps * step_bytes, affine + 4 * panel * COLUMNS
             # Each tile fetches its share of the next slab. A lone tile keeps just ahead of itself.
-            lead = min(_SLAB_STEPS, steps) * step_bytes if high - low > 1 else _LONE_LEAD_BYTES
+            lead = min(slab_steps, steps) * step_bytes if high - low > 1 else _LONE_LEAD_BYTES
             ahead_step = -(-step_bytes // (high - low))
-            for slab in range(0, steps, _SLAB_STEPS):
-                end, ahead = min(slab + _SLAB_STEPS, steps), right + slab * step_bytes + lead
+            for slab in range(0, steps, slab_steps):
+                end, ahead = min(slab + slab_steps, steps), right + slab * step_bytes + lead
                 for t in range(low, high):
-                    first, last = tile.rows_of(t, rows)
+                    first, last = tile.rows_of(t, rows, height)
                     left, sums = packed + t * tile_bytes, team.scratch(worker) + (t - low) * _SUMS_BYTES
                     if end == steps:
                         _prefetch_rows(out, first, last, panel, width)
@@ -147,7 +112,7 @@ def _product(kind: int) -> team.Operation:
                         tile.multiply(
                             kind,
                             last - first,
-                            left + start // LANES * CHUNK_BYTES,
+                            left + start // LANES * num_chunks * CHUNK_BYTES,
                             right + start * step_bytes,
                             step_bytes,
                             step_bytes // 2,
@@ -156,25 +121,14 @@ def _product(kind: int) -> team.Operation:
                             sums,
                             start,
                             left + chunks_bytes + start // run * 2 * VECTOR_BYTES,
+                            own_affine + (2 + start // run) * pitch,
                             ahead,
                             ahead_step,
-                            ahead_step // 2,
+                            ahead_step // prefetches,
                         )
                         ahead += count * ahead_step
                     if end == steps:
-                        _finish(
-                            sums,
-                            first,
-                            last,
-                            panel,
-                            affine,
-                            num_panels,
-                            width,
-                            activation,
-                            combine,
-                            other,
-                            out,
-                        )
+                        _finish(sums, first, last, panel, own_affine, pitch, width, activation, combine, other, out)
 
     return team.Operation(product)
 
@@ -186,47 +140,6 @@ def _prefetch_rows(matrix: int, first: int, last: int, panel: int, width: int) -
         simd.prefetch(matrix + 4 * (row * width + panel * COLUMNS), 4 * COLUMNS)
 
 
-@team.Operation
-def _pack(
-    worker: int, rows: int, packed: int, chunks_bytes: int, tile_bytes: int, depth: int, x: int, per_lane: int
-) -> None:
-    for t in team.items(worker, tile.count(rows)):
-        (first, last), chunks = tile.rows_of(t, rows), packed + t * tile_bytes
-        for row in range(last - first):
-            source, target = x + 4 * (first + row) * depth, chunks + row * VECTOR_BYTES
-            if per_lane == 1:
-                for d in range(0, depth, LANES):
-                    simd.store(target + (d >> 4) * CHUNK_BYTES, load_first(source + 4 * d, depth - d))
-            elif per_lane == 2:
-                for d in range(0, depth, LANES):
-                    where = target + (d >> 5) * CHUNK_BYTES + 2 * (d & 31)
-                    simd.store_bfloat16(where, load_first(source + 4 * d, depth - d))
-            else:
-                _quantize_row(source, depth, target, chunks + chunks_bytes + 4 * row)
-
-
-@simd.kernel(forceinline=True)
-def _quantize_row(source: int, depth: int, target: int, scaling: int) -> None:
-    for start in range(0, depth, GROUP):
-        scale, sums = group_scale(source, start, depth), simd.vector(0.0)
-        for d in range(start, min(start + GROUP, depth), LANES):
-            levels = simd.rounded(load_first(source + 4 * d, depth - d) * (1 / scale))
-            simd.store_int8(target + (d >> 6) * CHUNK_BYTES + (d & 63), levels)
-            sums = sums + levels
-        # The weights are stored with 128 added. A NaN in the sum is made to reach the scale.
-        where, offset = scaling + start // GROUP * 2 * VECTOR_BYTES, -128 * simd.total(sums)
-        simd.store_first(where, simd.vector(scale) + simd.vector(offset) * 0.0, 1)
-        simd.store_first(where + VECTOR_BYTES, offset, 1)
-
-
-@simd.kernel(forceinline=True)
-def group_scale(row: int, start: int, depth: int) -> float:
-    peak = simd.vector(1e-30)
-    for d in range(start, min(start + GROUP, depth), LANES):
-        peak = simd.larger(peak, simd.magnitude(load_first(row + 4 * d, depth - d)))
-    return simd.highest(peak) / np.float32(127)
-
-
 @simd.kernel()
 def _finish(
     sums: int,
@@ -234,7 +147,7 @@ def _finish(
     last: int,
     panel: int,
     affine: int,
-    num_panels: int,
+    pitch: int,
     width: int,
     activation: int,
     combine: int,
@@ -243,7 +156,7 @@ def _finish(
 ) -> None:
     for half in range(2):
         column = panel * COLUMNS + half * LANES
-        scale, bias = load(affine + 4 * column), load(affine + 4 * (num_panels * COLUMNS + column))
+        scale, bias = load(affine + half * VECTOR_BYTES), load(affine + pitch + half * VECTOR_BYTES)
         for row in range(first, last):
             y = _activate(
                 load(sums + half * CHUNK_BYTES + (row - first) * VECTOR_BYTES) * scale + bias, activation

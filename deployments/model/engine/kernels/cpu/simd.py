@@ -79,6 +79,12 @@ def pointer(builder: Any, address: Any, element: Any) -> Any:
     return builder.inttoptr(address, element.as_pointer())
 
 
+def pinned(builder: Any, sums: Any, *factors: Any) -> Any:
+    """No instruction. It keeps the factors alive up to here, so that the sums stay in their own register."""
+    signature, constraints = ir.FunctionType(FLOATS, [FLOATS] * 3), "=v,0,v,v,~{memory}"
+    return builder.asm(signature, "", constraints, [sums, *factors], side_effect=True)
+
+
 def widen(builder: Any, halves: Any) -> Any:
     """bfloat16 is the upper half of float32."""
     return builder.bitcast(builder.shl(builder.zext(halves, INTS), INTS([16] * LANES)), FLOATS)
