@@ -38,7 +38,7 @@ class Preparer:
     def portable(self) -> "Preparer | None":
         """One for another process, which needs no transformers there, and has no chat template."""
         bare = BareTokenizer.of(self._tokenizer)
-        return bare and Preparer(self._card, bare)
+        return Preparer(self._card, bare) if bare else None
 
     def prepare(self, request: Request, priority: Priority) -> Work | Analysed:
         # During a rolling change the caller's card may be of another revision than this tokenizer.

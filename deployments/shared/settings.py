@@ -47,7 +47,7 @@ class EngineSettings(Section):
     max_batch_tokens: PositiveInt | None = None
     """Tokens that one step computes. Unset: 512 on a CPU, 4,096 on a GPU."""
     speculative_tokens: Annotated[int, Field(ge=0, le=16)] | None = None
-    """The longest guess at a greedy sequence's next tokens. It changes no result. Unset: 8 on a CPU, 0 on a GPU."""
+    """The most tokens that a greedy sequence guesses ahead; 0 for none. Unset: 8 on a CPU, 0 on a GPU."""
 
     max_requests: PositiveInt = 256
     """Requests that a replica holds, running or waiting, for each priority. More are refused."""

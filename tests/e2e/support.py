@@ -20,6 +20,11 @@ QUESTION = "At what temperature does liquid Nitrogen boil?"
 CAIKIT = "caikit.runtime.Nlp.NlpService"
 KEY = "open-sesame"
 PROMPT = "The history of the town begins"
+QUIET_CLIENTS = {
+    "BENTOML_DO_NOT_TRACK": "True",
+    "OPENLLM_DO_NOT_TRACK": "True",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 
 
 def events(response):
@@ -61,15 +66,10 @@ def reflected(address, service, channel=None, metadata=()):
 def run_client(name, *arguments):
     """Runs `clients/use_<name>.py` in that client's own environment, and returns the JSON that it prints."""
     script = Path(__file__).parent / "clients" / f"use_{name}.py"
-    quiet = {
-        "BENTOML_DO_NOT_TRACK": "True",
-        "OPENLLM_DO_NOT_TRACK": "True",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
     with tempfile.TemporaryDirectory() as home:
         result = subprocess.run(
             [getattr(environments, name)(), script, *map(str, arguments)],
-            env=os.environ | quiet | {"HOME": home, "HF_HUB_OFFLINE": "1"},
+            env=os.environ | QUIET_CLIENTS | {"HOME": home, "HF_HUB_OFFLINE": "1"},
             capture_output=True,
             text=True,
         )

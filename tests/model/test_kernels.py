@@ -1,6 +1,7 @@
 """Each device's kernels against the plain torch ones."""
 
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from deployments.model.engine.blocks import BLOCK_SIZE, blocks_for
 from deployments.model.engine.kernels import is_native, select_kernels
+from deployments.model.engine.kernels.cpu import tile
 from deployments.model.engine.kernels.cpu.onednn import OneDnnLinear
 from deployments.model.engine.kernels.reference import ACTIVATIONS, Kernels
 from deployments.model.engine.layout import Layout, Span
@@ -54,6 +56,9 @@ def attention(kernels, seed, shape, causal, biased):
         device
     )
     layout = Layout(spans, causal, device, kernels.dtype, bias if biased else None)
+    for earlier, span in pairwise(spans):  # half begin with their neighbour's blocks
+        shared = rng.choice([0, min(earlier.num_keys, span.num_keys) // BLOCK_SIZE])
+        span.blocks[:shared] = earlier.blocks[:shared]
     if biased and not causal:  # as in an encoder, where every token is a query
         layout.spans = sorted(whole, key=lambda span: span.num_queries)
     return kernels.attend(heads(sum(span.num_queries for span in layout.spans)), count, cache, layout, 0.2)
@@ -86,7 +91,12 @@ def check_linear(fast, weight, bias, rows, precision):
     assert fast(x).isnan().all(1).tolist() == [True] + [False] * (rows - 1)
 
 
-@given(rows=st.integers(1, 40), width=st.integers(2, 100), depth=st.integers(1, 300), halves=st.booleans())
+@given(
+    rows=st.integers(1, 40) | st.just(250),
+    width=st.integers(2, 100),
+    depth=st.integers(1, 900),
+    halves=st.booleans(),
+)
 def test_linears(precision, rows, width, depth, halves):
     torch.manual_seed(rows)
     weight, bias = torch.randn(width, depth) / depth**0.5, torch.randn(width)
@@ -101,6 +111,22 @@ def test_linears(precision, rows, width, depth, halves):
     )
 
 
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_f"), reason="the tile needs AVX-512")
+@pytest.mark.parametrize("kind", [tile.FLOAT32, tile.PAIRED], ids=["plain", "paired"])
+@settings(max_examples=30)
+@given(seed=seeds, depth=st.integers(20, 900), size=st.sampled_from([1e-12, 1, 1e12]), halves=st.booleans())
+def test_both_float32_products_round_finely_at_any_scale_and_in_any_batch(kind, seed, depth, size, halves):
+    torch.manual_seed(seed)
+    weight = torch.randn(40, depth) * 1e3 ** torch.randn(40, 1).clamp(-2, 2)
+    weight = weight.bfloat16().float() if halves else weight
+    x = (torch.randn(23, depth) + 1) * size * 1e3 ** torch.rand(23, 1)
+    x[:, seed % depth] *= 1000
+    linear = select_kernels(CPU, "float32")._packed(weight, None, kind)
+    error = linear(x) - x.double() @ weight.double().T
+    assert (error.abs() / torch.outer(x.double().norm(dim=1), weight.double().norm(dim=1))).max() < 2e-6
+    assert torch.equal(linear(x[7:8]), linear(x)[7:8])
+
+
 @x86
 def test_the_linear_of_other_processors():
     weight, bias = torch.randn(50, 36) / 6, torch.randn(50)
@@ -111,6 +137,7 @@ def rowwise(kernels):
     torch.manual_seed(0)
     heads, gain, angles = (torch.randn(*shape).to(kernels.device) for shape in [(5, 7, 20), (140,), (5, 10)])
     normed = [kernels.norm(gain, bias, 1e-5)(heads.flatten(1) + 3) for bias in (None, -gain)]
+    kernels.norm(gain[:20], None, 1e-5).in_place(heads[:, 2:5])
     kernels.rotate(heads, 6, angles.cos().repeat(1, 2), angles.sin().repeat(1, 2))
     return torch.cat([*normed, heads.flatten(1)])
 

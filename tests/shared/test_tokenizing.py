@@ -1,3 +1,4 @@
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +9,7 @@ from transformers import AutoTokenizer
 from deployments.shared.errors import InvalidRequest
 from deployments.shared.messages import Chat
 from deployments.shared.tasks import Options, Text
-from deployments.shared.tokenizing import PromptEncoder, SegmentEncoder
+from deployments.shared.tokenizing import BareTokenizer, PromptEncoder, SegmentEncoder
 from tests.cards import card
 from tests.checkpoints import GPT2, MINILM, SMOLLM, T5, tokenizer
 
@@ -25,6 +26,30 @@ def test_truncation_keeps_the_end_token_and_leaks_to_no_other_call():
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda case: encode(T5, TEXT, **case[0]), cases))
     assert results == [tokenizer(T5).encode(text) for _, text in cases]
+
+
+@pytest.fixture(scope="module", params=[GPT2, T5, SMOLLM, MINILM])
+def whole_and_bare(request):
+    whole = tokenizer(request.param)
+    return [
+        PromptEncoder(own, card()) for own in (whole, pickle.loads(pickle.dumps(BareTokenizer.of(whole))))
+    ]
+
+
+@given(
+    pieces=st.lists(st.text(max_size=9) | st.sampled_from([" ", "\n", "</s>", "<|endoftext|>", "[SEP]"])),
+    special=st.booleans(),
+    keep=st.none() | st.integers(3, 9),
+)
+def test_a_front_ends_tokenizer_gives_the_same_ids(whole_and_bare, pieces, special, keep):
+    whole, bare = (encoder.encode("".join(pieces), "It", special, keep) for encoder in whole_and_bare)
+    assert bare == whole
+
+
+def test_a_tokenizer_with_code_of_its_own_is_not_lent():
+    own = AutoTokenizer.from_pretrained(GPT2)
+    own.__class__ = type("Own", (type(own),), {"_encode_plus": lambda *_, **__: None})
+    assert BareTokenizer.of(own) is None
 
 
 def test_chat_templates():

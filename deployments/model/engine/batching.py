@@ -91,12 +91,14 @@ class Batcher:
         return [sequence for chunk in chunks for sequence in _sequences(chunk.row)]
 
     def _with_drafts(self, chunks: list[Chunk[_Row]]) -> list[Chunk[_Row]]:
+        """Drafts fill at most a quarter of the budget, which keeps the time between tokens short."""
         size = sum((end - start) * row.width for row, start, end in chunks)
         num_free, room = (FREE_ROWS - size) // len(chunks), self.scheduler.token_budget // 4 - size
         for index, (row, _, end) in enumerate(chunks):
-            if isinstance(row, Sequence) and end == len(row.tokens) and row.wants_argmax:
-                if draft := row.guess(min(self._longest_draft, room), num_free):
-                    chunks[index], room = self.scheduler.extend(chunks[index], draft), room - len(draft)
+            if not isinstance(row, Sequence) or end < len(row.tokens):
+                continue
+            if draft := row.guess(min(self._longest_draft, room), num_free):
+                chunks[index], room = self.scheduler.extend(chunks[index], draft), room - len(draft)
         return chunks
 
     def _advance(self, chunks: list[Chunk[_Row]]) -> None:

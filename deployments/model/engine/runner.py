@@ -67,7 +67,7 @@ class Runner:
         )
 
     def run(self, chunks: Sequence[Chunk[Any]]) -> tuple[Tensor, list[slice]]:
-        """Final hidden states, and each chunk's rows in them: its beams' last tokens and any draft, or all."""
+        """Final hidden states, and each chunk's rows in them: of its last tokens and any draft, or all."""
         network, kernels = self.network, self.network.kernels
         self._copy_blocks(chunks)
         if self._encoder and (admitted := [row for row, start, _ in chunks if start == 0]):

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
-from deployments.model.engine import drafts, sampler
+from deployments.model.engine import sampler
 from deployments.model.engine.detokenizer import Detokenizer, StopStrings, Vocabulary
+from deployments.model.engine.drafts import History
 from deployments.model.engine.job import Job
 from deployments.model.engine.kernels.reference import Kernels
 from deployments.model.engine.processors import MinTokens, apply, build_processors
@@ -39,7 +40,7 @@ class Sequence(Row):
         self.decoder_length = len(self.tokens)
         self.finish_reason: FinishReason | None = None
         self.vocabulary = vocabulary
-        self._model, self._history = model, ""
+        self._model = model
         self._detokenizer = self._new_detokenizer()
         self._stops = StopStrings(options.stop_strings, options.include_stop_string)
         self._part = Completion(index)
@@ -66,18 +67,14 @@ class Sequence(Row):
         )
         return plain and self.options.logprobs is None and self.prompt.max_new_tokens > 0
 
+    @cached_property
+    def _history(self) -> History:
+        return History(self.source, self.tokens)
+
     def guess(self, most: int, num_free: int) -> list[int]:
-        """A draft. `num_free` of its tokens would cost the step nothing."""
-        if self.needs_every_state:
+        if not self.wants_argmax or self.needs_every_state:
             return []
-        self._history += drafts.as_text(
-            self.tokens[len(self._history) - len(self.source) :]
-            if self._history
-            else self.source + self.tokens
-        )
-        return drafts.draft(
-            self._history, min(most, self.prompt.max_new_tokens - self.num_generated - 1), num_free
-        )
+        return self._history.draft(min(most, self.prompt.max_new_tokens - self.num_generated - 1), num_free)
 
     def take_likeliest(self, token_ids: list[int]) -> bool:
         """The likeliest after its last token, and after each of its draft's. False if it can take none."""

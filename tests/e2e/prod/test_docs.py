@@ -10,6 +10,7 @@ import pytest
 
 from devtools.paths import BIN, ROOT
 from tests.e2e.clients import environments
+from tests.e2e.support import QUIET_CLIENTS
 
 EXAMPLES = [
     pytest.param(language, code, id=f"{page.stem}-{number}")
@@ -28,12 +29,7 @@ def test_example(server, real_broker, tmp_path, language, code):
         "curl 127", "curl -fsS 127"
     )
     python = environments.openllm() if "import openllm" in code else sys.executable
-    quiet = {
-        "BENTOML_DO_NOT_TRACK": "True",
-        "OPENLLM_DO_NOT_TRACK": "True",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-    environment = os.environ | quiet | {"PATH": f"{BIN}:{os.environ['PATH']}", "HOME": str(tmp_path)}
+    environment = os.environ | QUIET_CLIENTS | {"PATH": f"{BIN}:{os.environ['PATH']}", "HOME": str(tmp_path)}
     command = ["sh", "-ec", code] if language == "sh" else [python, "-c", code]
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (result.returncode, bool(result.stdout.strip())) == (0, True), result.stderr[-2000:]

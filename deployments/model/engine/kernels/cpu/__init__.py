@@ -20,7 +20,11 @@ from deployments.model.engine.kernels.reference import Body, Head, Kernels, Line
 from deployments.model.engine.layout import Layout
 
 _HAS_SPARE_ADDERS = get_host_cpu_name().startswith("znver")
-_KINDS = {"float32": tile.PAIRED if _HAS_SPARE_ADDERS else tile.FLOAT32, "bfloat16": tile.BFLOAT16, "int8": tile.INT8}
+_KINDS = {
+    "float32": tile.PAIRED if _HAS_SPARE_ADDERS else tile.FLOAT32,
+    "bfloat16": tile.BFLOAT16,
+    "int8": tile.INT8,
+}
 
 
 class CpuKernels(Kernels):

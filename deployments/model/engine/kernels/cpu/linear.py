@@ -12,7 +12,15 @@ from torch.nn import functional as F
 
 from deployments.model.engine.kernels.cpu import packing, simd, team, tile
 from deployments.model.engine.kernels.cpu.arena import Arena
-from deployments.model.engine.kernels.cpu.simd import LANES, VECTOR_BYTES, Vector, exp, if_below, load, load_first
+from deployments.model.engine.kernels.cpu.simd import (
+    LANES,
+    VECTOR_BYTES,
+    Vector,
+    exp,
+    if_below,
+    load,
+    load_first,
+)
 from deployments.model.engine.kernels.cpu.stream import Stream
 from deployments.model.engine.kernels.cpu.tile import CHUNK_BYTES, COLUMNS
 from deployments.model.engine.kernels.reference import Linear
@@ -20,10 +28,11 @@ from deployments.model.engine.kernels.reference import Linear
 _ACTIVATIONS = {None: 0, "relu": 1, "silu": 2, "gelu_tanh": 3, "gelu": 4}
 _ALONE, _PLUS, _TIMES = range(3)
 # An item of work is a block of tiles by a panel of weights, which it reads a slab at a time.
-_BLOCK_TILES, _SLAB_BYTES = 20, 48 * 1024
+_BLOCK_BYTES, _SLAB_BYTES = 512 * 1024, 48 * 1024
+_FEWEST_TILES, _MOST_TILES = 7, 16  # with fewer, a block would wait for the weights
 _LONE_LEAD_BYTES = 8192
 _SUMS_BYTES = 2 * CHUNK_BYTES
-assert _BLOCK_TILES * _SUMS_BYTES <= team.SCRATCH_BYTES
+assert _MOST_TILES * _SUMS_BYTES <= team.SCRATCH_BYTES
 
 
 class PackedLinear(Linear):
@@ -90,7 +99,8 @@ def _product(kind: int) -> team.Operation:
         out: int,  # [rows, width], as is `other`
     ) -> None:
         num_tiles, num_panels = tile.count(rows, height), -(-width // COLUMNS)
-        num_blocks, pitch = -(-num_tiles // _BLOCK_TILES), 4 * num_panels * COLUMNS
+        block_tiles = min(max(_BLOCK_BYTES // tile_bytes, _FEWEST_TILES), _MOST_TILES)
+        num_blocks, pitch = -(-num_tiles // block_tiles), 4 * num_panels * COLUMNS
         for item in team.items(worker, num_blocks * num_panels):
             block, panel = divmod(item, num_panels)
             low, high = block * num_tiles // num_blocks, (block + 1) * num_tiles // num_blocks
@@ -128,7 +138,19 @@ def _product(kind: int) -> team.Operation:
                         )
                         ahead += count * ahead_step
                     if end == steps:
-                        _finish(sums, first, last, panel, own_affine, pitch, width, activation, combine, other, out)
+                        _finish(
+                            sums,
+                            first,
+                            last,
+                            panel,
+                            own_affine,
+                            pitch,
+                            width,
+                            activation,
+                            combine,
+                            other,
+                            out,
+                        )
 
     return team.Operation(product)
 

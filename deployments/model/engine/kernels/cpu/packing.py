@@ -76,7 +76,9 @@ def pack_weights(weight: Tensor, kind: int) -> Weights:
 def input_packer(kind: int) -> team.Operation:
     height, group = tile.SHAPES[kind].rows, group_of(kind)
 
-    def pack(worker: int, rows: int, packed: int, chunks_bytes: int, tile_bytes: int, depth: int, x: int) -> None:
+    def pack(
+        worker: int, rows: int, packed: int, chunks_bytes: int, tile_bytes: int, depth: int, x: int
+    ) -> None:
         """A packed tile is its chunks, then for each group a vector of scales and one of offsets."""
         for t in team.items(worker, tile.count(rows, height)):
             (first, last), chunks = tile.rows_of(t, rows, height), packed + t * tile_bytes
@@ -114,7 +116,10 @@ def _as_paired(source: int, start: int, end: int, target: int, scaling: int) -> 
     scale = simd.from_bits(typical.view(np.int32) & 0x7F800000)  # the exponent alone
     for d in range(start, end, _TRIPLE):
         at, where, inverse = source + 4 * d, target + (d >> 4) * CHUNK_BYTES, 1 / scale
-        first, second = load_first(at, end - d) * inverse, load_first(at + VECTOR_BYTES, end - d - LANES) * inverse
+        first, second = (
+            load_first(at, end - d) * inverse,
+            load_first(at + VECTOR_BYTES, end - d - LANES) * inverse,
+        )
         simd.store(where, first)
         simd.store(where + CHUNK_BYTES, second)
         simd.store(where + 2 * CHUNK_BYTES, load_first(at + 2 * VECTOR_BYTES, end - d - 2 * LANES) * inverse)

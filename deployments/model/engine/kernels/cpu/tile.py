@@ -20,7 +20,17 @@ import numba
 from numba.core import cgutils
 
 from deployments.model.engine.kernels.cpu import simd
-from deployments.model.engine.kernels.cpu.simd import F32, FLOATS, HALVES, I8, I32, I64, INTS, LANES, VECTOR_BYTES
+from deployments.model.engine.kernels.cpu.simd import (
+    F32,
+    FLOATS,
+    HALVES,
+    I8,
+    I32,
+    I64,
+    INTS,
+    LANES,
+    VECTOR_BYTES,
+)
 
 ROWS, COLUMNS = 12, 2 * LANES
 CHUNK_BYTES = ROWS * VECTOR_BYTES
@@ -133,7 +143,10 @@ class _Emitter:
             return [
                 builder.bitcast(bits, FLOATS)
                 for both in (self._load(first, index * VECTOR_BYTES, INTS) for index in range(3))
-                for bits in (builder.shl(both, INTS([16] * LANES)), builder.and_(both, INTS([-65536] * LANES)))
+                for bits in (
+                    builder.shl(both, INTS([16] * LANES)),
+                    builder.and_(both, INTS([-65536] * LANES)),
+                )
             ]
         stored = {FLOAT32: FLOATS, WIDENED: HALVES}.get(kind, INTS)
         columns = [self._load(first, offset, stored) for offset in (0, self._given.gap)]
