@@ -1,8 +1,9 @@
 """Two nodes on this machine: scaling, failover, a rolling change, and placement on GPUs."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import httpx
 import psutil
@@ -13,23 +14,62 @@ from devtools.processes import kill, wait_until
 from devtools.server import load_config
 from graph.configs import settings_of
 from tests.checkpoints import GPT2, reference_text
-from tests.e2e.support import CAIKIT, PROMPT, events, reflected
+from tests.e2e.support import CAIKIT, PROMPT, events, headrace, reflected
+from tests.kafka.support import Topics, infer_body
 
 pytestmark = pytest.mark.long
 MODEL = "Model-gen"
 QUICK = {"upscale_delay_s": 0, "downscale_delay_s": 2, "look_back_period_s": 2, "metrics_interval_s": 1}
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    scaling = {"min_replicas": 0, "target_ongoing_requests": 2, "downscale_to_zero_delay_s": 6} | QUICK
-    config = load_config(
-        models=[{"name": "gen", "model": GPT2, "device": "cpu", "autoscaling": scaling}], kafka=None
-    )
+@contextmanager
+def two_nodes(scaling, kafka=None):
+    """The model rests at no replica, and does not speculate, so that a stream takes a while."""
+    scaling = {"min_replicas": 0, "downscale_to_zero_delay_s": 6} | QUICK | scaling
+    model = {"name": "gen", "model": GPT2, "device": "cpu", "speculative_tokens": 0, "autoscaling": scaling}
     # The GPUs are only declared.
-    with Cluster(config, [["--num-cpus=1"], ["--num-cpus=1", "--num-gpus=2"]]) as running:
+    with Cluster(
+        load_config(models=[model], kafka=kafka), [["--num-cpus=1"], ["--num-cpus=1", "--num-gpus=2"]]
+    ) as running:
         running.wait_ready()
         yield running
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with two_nodes({"target_ongoing_requests": 2}) as running:
+        yield running
+
+
+def test_kafka_lag_and_a_bulk_backlog_add_replicas(real_broker, tmp_path):
+    """With the default share of sequences for a model replica, and no live request."""
+    options = {"do_sample": False, "min_new_tokens": 40, "max_new_tokens": 40}
+    with closing(Topics(real_broker, partitions=2)) as topics:
+        kafka = {"bootstrap_servers": real_broker.address, "routes": [topics.route], "group": topics.group}
+        with two_nodes({}, kafka | {"autoscaling": QUICK | {"target_ongoing_requests": 100}}) as cluster:
+
+            def await_replicas(deployment, count):
+                wait_until(lambda: len(cluster.running(deployment)) == count, f"{count} of {deployment}", 180)
+
+            assert (len(cluster.running(MODEL)), len(cluster.running("KafkaIngest"))) == (0, 1)
+            for n in range(1000):
+                topics.send(infer_body(PROMPT, **options), str(n), partition=n % 2)
+            await_replicas("KafkaIngest", 2)
+            await_replicas(MODEL, 2)
+            topics.read(topics.output, lambda records: len({r.key for r in records}) == 1000, 240)
+            await_replicas("KafkaIngest", 1)
+            await_replicas(MODEL, 0)
+
+            (path := tmp_path / "in.txt").write_text(f"{PROMPT}\n" * 1000)
+            flags = ["--model=gen", f"--url={cluster.url}", f"--parameters={json.dumps(options)}"]
+            with ThreadPoolExecutor() as pool:
+                job = pool.submit(headrace, "transform", path, tmp_path, *flags)
+                await_replicas(MODEL, 2)
+            assert job.result().returncode == 0
+    lines = (tmp_path / "in.txt.out").read_text().splitlines()
+    assert [json.loads(line)[0]["generated_text"] for line in lines] == [
+        PROMPT + reference_text(GPT2, PROMPT, **options)
+    ] * 1000
 
 
 def complete(cluster, **changes):
