@@ -1,5 +1,6 @@
 """The engine alone, with no server around it: `python -m benchmarks.engine MODEL DTYPE SEED`."""
 
+import gc
 import json
 import sys
 import time
@@ -21,7 +22,7 @@ from graph.checkpoints import read_card
 
 
 class Bare:
-    def __init__(self, checkpoint: str, dtype: str, device: str = "cpu", **more: Any) -> None:
+    def __init__(self, checkpoint: str, dtype: str, device: str = "cpu") -> None:
         settings = ModelSettings.model_validate(
             {
                 "model": checkpoint,
@@ -29,7 +30,6 @@ class Bare:
                 "cache_gib": workload.CACHE_GIB if device == "cpu" else None,
                 "speculative_tokens": 0,
             }
-            | more
         )
         self.card = read_card(settings)
         self._engine, self._preparer = (
@@ -69,13 +69,15 @@ class Bare:
 @torch.inference_mode()
 def main(name: str, dtype: str, seed: int) -> dict[str, Any]:
     bare = Bare(workload.CHECKPOINTS[name], dtype)
+    gc.freeze()  # as Serve does once a replica has started
     if not bare.card.generates:
-        texts, started = workload.embedding(seed), time.perf_counter()
-        bare.run(
-            [TaskRequest(bare.card, "embedding", texts[i : i + 32]) for i in range(0, len(texts), 32)], 4
-        )
+        texts = workload.embedding(seed)
+        requests = [TaskRequest(bare.card, "embedding", texts[i : i + 32]) for i in range(0, len(texts), 32)]
+        bare.run(requests[:8], 4)
+        started = time.perf_counter()
+        bare.run(requests, 4)
         return {"32 texts a request": len(texts) / (time.perf_counter() - started)}
-    bare.rate(workload.generation(seed + 1, 64, (90, 100), (2, 8)), 32)
+    bare.rate(workload.warm_up(seed), 32)
     figures: dict[str, Any] = {
         "32 clients": bare.rate(workload.generation(seed), 32),
         "one client": bare.rate(workload.single(seed + 2), 1),

@@ -27,7 +27,7 @@ def run(report: Report, seed: int) -> None:
             with servers.headrace("float32", GENERATOR, "minilm", kafka=kafka) as (server, start_s):
                 for name, tasks in ((GENERATOR, workload.generation(seed + 1, 256)), ("minilm", texts)):
                     backlogs.over_kafka(
-                        address, name, [workload.Task("Warm", 2)] * 32 if name == GENERATOR else texts[:200]
+                        address, name, workload.warm_up(seed + 9) if name == GENERATOR else texts[:200]
                     )
                     report.rate(
                         f"{name}, float32, Kafka, {delivery}",

@@ -38,6 +38,7 @@ class Row(NamedTuple):
     theirs: float
     ours: float
     engine: float | None
+    limit: float | None
 
 
 def rows(figures: dict[str, dict[str, Any]]) -> list[Row]:
@@ -45,19 +46,28 @@ def rows(figures: dict[str, dict[str, Any]]) -> list[Row]:
     for work in _GOALS:
         rates = figures.get(work, {})
         if "Headrace" in rates and (peer := max(rates.keys() & _PEERS, key=rates.__getitem__, default=None)):
-            found.append(Row(work, peer, rates[peer], rates["Headrace"], rates.get("Headrace's engine")))
+            found.append(
+                Row(
+                    work,
+                    peer,
+                    rates[peer],
+                    rates["Headrace"],
+                    *map(rates.get, ("Headrace's engine", "The limit")),
+                )
+            )
     return found
 
 
 def table(found: list[Row]) -> str:
     lines = [
-        "| Work | Fastest peer | Its rate | Ours | Ratio | Engine alone | Floor | Target |",
-        "|---" * 8 + "|",
+        "| Work | Fastest peer | Its rate | Ours | Ratio | Engine alone | Floor | Target | Of the limit |",
+        "|---" * 9 + "|",
     ]
-    for work, peer, theirs, ours, engine in found:
+    for work, peer, theirs, ours, engine, limit in found:
         alone, (floor, target) = f"{engine / theirs:.2f}" if engine else "", _GOALS[work]
         rates = f"{theirs:,.0f} | {ours:,.0f} | {ours / theirs:.2f}"
-        lines.append(f"| {work} | {peer} | {rates} | {alone} | {floor} | {target} |")
+        share = f"{ours / limit:.0%}" if limit else ""
+        lines.append(f"| {work} | {peer} | {rates} | {alone} | {floor} | {target} | {share} |")
     return "\n".join(lines)
 
 

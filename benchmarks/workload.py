@@ -49,6 +49,11 @@ def embedding(seed: int, count: int = 1024) -> list[str]:
     return [prose(rng, min(max(round(rng.lognormvariate(3.3, 0.6)), 2), 190)) for _ in range(count)]
 
 
+def warm_up(seed: int) -> list[Task]:
+    """Enough to have touched the cache's memory that `generation` will need: a first touch is slow."""
+    return generation(seed + 1, 96, (90, 100), (2, 8))
+
+
 def single(seed: int) -> list[Task]:
     return generation(seed, 6, new_tokens=(64, 64))
 

@@ -39,7 +39,7 @@ def over_http(report: Report, contender: str, url: str, name: str, dtype: str, s
         measured = measure(senders.openai(url, name, stream, **options), tasks, clients)
         report.rate(f"{name}, {dtype}, {work}", contender, measured)
 
-    measure(senders.openai(url, name), workload.generation(seed + 1, 64, (90, 100), (2, 8)), 32)
+    measure(senders.openai(url, name), workload.warm_up(seed), 32)
     run("32 clients", workload.generation(seed))
     run("one client", workload.single(seed + 2), 1)
     if name == "smollm2" and dtype != "int8":
@@ -69,8 +69,8 @@ def headrace(report: Report, dtype: str, seed: int) -> None:
         (replica,) = server.replicas("Model-distilgpt2")
         report.add("distilgpt2, float32: peak memory, MiB", "Headrace", servers.peak_mib(replica))
         texts, embed = workload.embedding(seed), lambda: senders.embeddings(server.url, "minilm")
-        measure(embed(), [texts[:32]], 1)
         batches = [texts[first : first + 32] for first in range(0, len(texts), 32)]
+        measure(embed(), batches[:8], 4)
         report.rate("minilm, float32, 32 texts a request", "Headrace", measure(embed(), batches, 4))
         report.rate(
             "minilm, float32, 64 clients with one text",
@@ -116,6 +116,7 @@ def run(report: Report, dtype: str, seed: int) -> None:
     headrace(report, dtype, seed)
     for name in (*GENERATORS, "minilm") if dtype == "float32" else GENERATORS:
         in_process(report, "Headrace's engine", sys.executable, "benchmarks.engine", name, dtype, seed)
+        in_process(report, "The limit", sys.executable, "benchmarks.limit", name, dtype, seed)
         if dtype != "bfloat16":  # CTranslate2 has it only on a GPU
             peer = "ONNX Runtime" if name == "minilm" else "CTranslate2"
             in_process(
@@ -123,6 +124,19 @@ def run(report: Report, dtype: str, seed: int) -> None:
             )
         if dtype != "int8" and name in ("distilgpt2", "smollm2"):
             vllm(report, name, dtype, seed)
+
+
+def speculation(report: Report, seed: int) -> None:
+    for contender, speculates in (("off", False), ("on", True)):
+        with servers.headrace("float32", *GENERATORS, speculates=speculates) as (server, _):
+            for name in GENERATORS:
+                measure(senders.openai(server.url, name), workload.warm_up(seed), 32)
+                for work, tasks, clients in (
+                    ("32 clients", workload.generation(seed), 32),
+                    ("one client", workload.single(seed + 2), 1),
+                ):
+                    measured = measure(senders.openai(server.url, name), tasks, clients)
+                    report.rate(f"{name}, float32, {work}: speculation", contender, measured)
 
 
 def libraries(report: Report, seed: int) -> None:

@@ -1,10 +1,10 @@
 """Twenty minutes of mixed traffic, while replicas are killed."""
 
-import itertools
 import json
 import os
 import random
 import statistics
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -84,18 +84,18 @@ class Traffic:
 
 def repeat_all(pauses):
     """Calls each action until the time is up or one fails. Returns how often, by name."""
-    end, failed = time.monotonic() + SECONDS, []
+    end, failed = time.monotonic() + SECONDS, threading.Event()
 
     def repeat(action):
-        for count in itertools.count():
-            time.sleep(pauses[action])
-            if failed or time.monotonic() > end:
-                return count
+        count = 0
+        while not failed.wait(pauses[action]) and time.monotonic() < end:
             try:
                 action(count)
             except BaseException:
-                failed.append(action)
+                failed.set()
                 raise
+            count += 1
+        return count
 
     with ThreadPoolExecutor(len(pauses)) as pool:
         return {
