@@ -36,12 +36,11 @@ class Link:
 
     def _method(self, name: str, stream: bool) -> DeploymentHandle:
         if name not in self._methods:
-            # cloudpickle, the default, looks at each object from Python.
+            # cloudpickle, the default, looks at each object from Python. Only it can send back any exception.
             self._methods[name] = self.handle.options(
                 method_name=name,
                 stream=stream,
                 request_serialization="pickle",
-                response_serialization="pickle",
             )
         return self._methods[name]
 

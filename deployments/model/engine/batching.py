@@ -10,11 +10,13 @@ from torch import Tensor
 
 from deployments.model.engine.beams import BeamSearch, advance_searches
 from deployments.model.engine.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from deployments.model.engine.decoding import advance
 from deployments.model.engine.drafts import FREE_ROWS
+from deployments.model.engine.isolation import isolated
 from deployments.model.engine.job import Job
 from deployments.model.engine.runner import Runner
 from deployments.model.engine.scheduler import Chunk, Scheduler
-from deployments.model.engine.sequence import Sequence, advance, isolated
+from deployments.model.engine.sequence import Sequence
 from deployments.model.engine.stack import Network
 from deployments.model.engine.transfer import to_device
 from deployments.shared.errors import InferenceFailed, InvalidRequest, public

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from deployments.model.engine.decoding import no_token
+from deployments.model.engine.isolation import isolated
 from deployments.model.engine.processors import apply
 from deployments.model.engine.scheduler import Row, Scheduler
-from deployments.model.engine.sequence import Sequence, isolated, no_token
+from deployments.model.engine.sequence import Sequence
 from deployments.model.engine.transfer import to_device
 
 _STRETCH = 64

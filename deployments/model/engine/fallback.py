@@ -16,10 +16,11 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from deployments.model.engine.decoding import advance
 from deployments.model.engine.job import Job
 from deployments.model.engine.kernels.reference import Kernels
 from deployments.model.engine.sampler import NOT_FINITE, score_tokens, seed_at
-from deployments.model.engine.sequence import Sequence, advance
+from deployments.model.engine.sequence import Sequence
 from deployments.shared.errors import InferenceFailed, public
 
 MAX_RUNNING = 4  # each has a cache of its own, outside the memory budget

@@ -16,7 +16,6 @@ from deployments.shared.cards import ModelCard
 from deployments.shared.catalog import Catalog
 from deployments.shared.errors import HeadraceError, InvalidRequest, SchemaViolation, quoted
 
-SERVICE = "caikit.runtime.Nlp.NlpService"
 METHODS: dict[str, Callable[[Json, ModelCard], Call[Json]]] = {
     "TextGenerationTask": generation.GenerationCall,
     "ServerStreamingTextGenerationTask": generation.StreamingCall,

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from deployments.model.engine.encoders.network import StockEncoder
 from deployments.model.engine.encoders.readouts import READOUTS, Reader, Reading, require_masks
+from deployments.model.engine.isolation import isolated
 from deployments.model.engine.job import Job, Load
 from deployments.model.engine.sampler import NOT_FINITE
 from deployments.model.engine.scheduler import serving_order
-from deployments.model.engine.sequence import isolated
 from deployments.shared.cards import Head
 from deployments.shared.errors import InferenceFailed, public
 from deployments.shared.messages import Priority, Segment
