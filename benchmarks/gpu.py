@@ -66,7 +66,7 @@ def compare(shape: str, device: str, dtype: str, clients: int) -> None:
         rates = {
             "generate": (baseline.padded_rate(model, many, clients), baseline.padded_rate(model, one, 1))
         }
-        if not model.config.is_encoder_decoder and device == "cuda":
+        if not model.config.is_encoder_decoder:
             rates["continuous batching"] = continuous_rate(model, many), continuous_rate(model, one[:1])
         del model, layers
         bare = Bare(folder, dtype, device)

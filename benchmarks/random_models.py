@@ -20,7 +20,10 @@ SHAPES: dict[str, Callable[[], Any]] = {
         d_model=1024, d_ff=4096, num_layers=24, num_heads=16, decoder_start_token_id=0
     ),
     # For trying the benchmark itself on a CPU.
-    "tiny": lambda: transformers.LlamaConfig(
+    "tiny-t5": lambda: transformers.T5Config(
+        d_model=64, d_ff=64, num_layers=2, num_heads=2, decoder_start_token_id=0
+    ),
+    "tiny-llama": lambda: transformers.LlamaConfig(
         vocab_size=512, hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2
     ),
 }

@@ -1,6 +1,7 @@
 """The GPU's kernels and graphs: on a GPU if there is one, else in Triton's interpreter. They need no hub."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -63,3 +64,11 @@ def test_the_kernels_compile_for_real_gpus():
     shared_bytes = list(map(int, output.split()))
     assert len(shared_bytes) == 4
     assert max(shared_bytes) <= 96 * 1024
+
+
+@pytest.mark.long
+def test_the_benchmark_runs_each_contender():
+    options = ["--shapes", "tiny-t5", "tiny-llama", f"--device={DEVICE}", "--dtype=float32", "--clients=4"]
+    output = subprocess.check_output([sys.executable, "-m", "benchmarks.gpu", *options], text=True)
+    contenders = re.findall(r"float32, (.+): [1-9]\d* tokens/s", output)
+    assert contenders == ["generate", "Headrace", "generate", "continuous batching", "Headrace"]
