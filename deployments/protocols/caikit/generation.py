@@ -100,7 +100,8 @@ class StreamingCall(GenerationCall):
     def events(self, result: Generated) -> Iterable[Json]:
         if not result.completions:
             yield self._message(self._echo, Completion(0)) | {"details": {}, "producer_id": None}
-        for part in result.completions:
+        # A listed token has a message to itself. Mere text that is waiting shares one.
+        for part in result.completions if self._lists_output else join(result.completions):
             self._num_generated += len(part.token_ids)
             details = self._details(result, part, self._num_generated)
             yield self._message(part.text, part) | {"details": details, "producer_id": None}
