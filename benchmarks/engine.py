@@ -1,5 +1,6 @@
 """The engine alone, with no server around it: `python -m benchmarks.engine MODEL DTYPE SEED`."""
 
+import atexit
 import gc
 import json
 import sys
@@ -70,6 +71,7 @@ class Bare:
 def main(name: str, dtype: str, seed: int) -> dict[str, Any]:
     bare = Bare(workload.CHECKPOINTS[name], dtype)
     gc.freeze()  # as Serve does once a replica has started
+    atexit.register(gc.unfreeze)
     if not bare.card.generates:
         texts = workload.embedding(seed)
         requests = [TaskRequest(bare.card, "embedding", texts[i : i + 32]) for i in range(0, len(texts), 32)]
