@@ -10,6 +10,7 @@ from benchmarks.report import Report
 
 SUITES: dict[str, Callable[[Report, int], None]] = {
     "float32": lambda report, seed: suite.run(report, "float32", seed),
+    "embeddings": suite.embeddings,
     "speculation": suite.speculation,
     "libraries": suite.libraries,
     "interfaces": interfaces.run,

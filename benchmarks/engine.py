@@ -5,6 +5,7 @@ import gc
 import json
 import sys
 import time
+import timeit
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any
@@ -75,10 +76,8 @@ def main(name: str, dtype: str, seed: int) -> dict[str, Any]:
     if not bare.card.generates:
         texts = workload.embedding(seed)
         requests = [TaskRequest(bare.card, "embedding", texts[i : i + 32]) for i in range(0, len(texts), 32)]
-        bare.run(requests[:8], 4)
-        started = time.perf_counter()
-        bare.run(requests, 4)
-        return {"32 texts a request": len(texts) / (time.perf_counter() - started)}
+        seconds = timeit.repeat(lambda: bare.run(requests, 4), gc.enable, repeat=workload.PASSES, number=1)
+        return {"32 texts a request": len(texts) / min(seconds)}
     bare.rate(workload.warm_up(seed), 32)
     figures: dict[str, Any] = {
         "32 clients": bare.rate(workload.generation(seed), 32),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 SENTENCES = Path(__file__).with_name("prose.txt").read_text().splitlines()
 CACHE_GIB = 1  # for every contender that has such a setting
+PASSES = 3  # over the embedding texts, which take only seconds; the best counts
 CHECKPOINTS = {
     "distilgpt2": "distilbert/distilgpt2",
     "flan-t5-small": "google/flan-t5-small",

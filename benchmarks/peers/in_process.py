@@ -101,8 +101,9 @@ def with_onnx_runtime(seed: int) -> dict[str, Any]:
         return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
     texts = sorted(workload.embedding(seed), key=lambda text: len(tokenizer.encode(text)))
-    rate(run, texts[::4], 32, 1)
-    return {"32 texts a request": max(rate(run, texts, size, len(texts)) for size in (8, 32))}
+    return {
+        "32 texts a request": max(rate(run, texts, size, len(texts)) for size in (8, 32) * workload.PASSES)
+    }
 
 
 if __name__ == "__main__":

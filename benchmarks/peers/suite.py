@@ -60,23 +60,13 @@ def over_http(report: Report, contender: str, url: str, name: str, dtype: str, s
 
 
 def headrace(report: Report, dtype: str, seed: int) -> None:
-    names = (*GENERATORS, "minilm") if dtype == "float32" else GENERATORS
-    with servers.headrace(dtype, *names) as (server, _):
+    with servers.headrace(dtype, *GENERATORS) as (server, _):
         for name in GENERATORS:
             over_http(report, "Headrace", server.url, name, dtype, seed)
         if dtype != "float32":
             return
         (replica,) = server.replicas("Model-distilgpt2")
         report.add("distilgpt2, float32: peak memory, MiB", "Headrace", servers.peak_mib(replica))
-        texts, embed = workload.embedding(seed), lambda: senders.embeddings(server.url, "minilm")
-        batches = [texts[first : first + 32] for first in range(0, len(texts), 32)]
-        measure(embed(), batches[:8], 4)
-        report.rate("minilm, float32, 32 texts a request", "Headrace", measure(embed(), batches, 4))
-        report.rate(
-            "minilm, float32, 64 clients with one text",
-            "Headrace",
-            measure(embed(), [[text] for text in texts], 64),
-        )
 
         def seconds(name: str, offset: int) -> float:
             return measure(
@@ -112,18 +102,37 @@ def vllm(report: Report, name: str, dtype: str, seed: int) -> None:
             report.add(f"{name}, {dtype}: {_QUALITY}", "vLLM", quality.compare(name, likeliest))
 
 
+def _in_our_process(report: Report, name: str, dtype: str, seed: int) -> None:
+    in_process(report, "Headrace's engine", sys.executable, "benchmarks.engine", name, dtype, seed)
+    in_process(report, "The limit", sys.executable, "benchmarks.limit", name, dtype, seed)
+
+
+def _in_a_library(report: Report, peer: str, name: str, dtype: str, seed: int) -> None:
+    in_process(report, peer, environments.libraries(), "benchmarks.peers.in_process", name, dtype, seed)
+
+
 def run(report: Report, dtype: str, seed: int) -> None:
     headrace(report, dtype, seed)
-    for name in (*GENERATORS, "minilm") if dtype == "float32" else GENERATORS:
-        in_process(report, "Headrace's engine", sys.executable, "benchmarks.engine", name, dtype, seed)
-        in_process(report, "The limit", sys.executable, "benchmarks.limit", name, dtype, seed)
+    for name in GENERATORS:
+        _in_our_process(report, name, dtype, seed)
         if dtype != "bfloat16":  # CTranslate2 has it only on a GPU
-            peer = "ONNX Runtime" if name == "minilm" else "CTranslate2"
-            in_process(
-                report, peer, environments.libraries(), "benchmarks.peers.in_process", name, dtype, seed
-            )
+            _in_a_library(report, "CTranslate2", name, dtype, seed)
         if dtype != "int8" and name in ("distilgpt2", "smollm2"):
             vllm(report, name, dtype, seed)
+
+
+def embeddings(report: Report, seed: int) -> None:
+    texts = workload.embedding(seed)
+    with servers.headrace("float32", "minilm") as (server, _):
+        for work, size, clients in (("32 texts a request", 32, 4), ("64 clients with one text", 1, 64)):
+            requests = [texts[first : first + size] for first in range(0, len(texts), size)]
+            rates = (
+                measure(senders.embeddings(server.url, "minilm"), requests, clients).rate
+                for _ in range(workload.PASSES)
+            )
+            report.rate(f"minilm, float32, {work}", "Headrace", max(rates))
+    _in_a_library(report, "ONNX Runtime", "minilm", "float32", seed)
+    _in_our_process(report, "minilm", "float32", seed)
 
 
 def speculation(report: Report, seed: int) -> None:
