@@ -17,7 +17,7 @@ from deployments.model.engine.job import Job
 from deployments.model.engine.loading import load_engine
 from deployments.shared import options
 from deployments.shared.cards import Resources
-from deployments.shared.messages import GenerationRequest, Priority, TaskRequest
+from deployments.shared.messages import GenerationRequest, Priority, TaskRequest, Token
 from deployments.shared.preparing import Preparer
 from deployments.shared.settings import ModelSettings
 from graph.checkpoints import read_card
@@ -87,14 +87,24 @@ def main(name: str, dtype: str, seed: int) -> dict[str, Any]:
         figures["4 beams"] = bare.rate(workload.generation(seed, 64), 32, num_beams=4)
     if name == "smollm2" and dtype != "int8":
         figures["shared prompt"] = bare.rate(workload.behind_a_shared_prompt(seed), 32)
-    if name != "flan-t5-small" and dtype != "float32":
-        scoring = [
-            bare.generation(ids, max_new_tokens=0, prompt_logprobs=True, logprobs=quality.TOP)
-            for ids in quality.passages(name)
+    if dtype != "float32":
+        figures["likeliest"] = [
+            {other.id: other.logprob for other in own.alternatives} for own in scored(bare, name)
         ]
-        tokens = [token for job in bare.run(scoring, 1) for token in job.output[0].prompt_tokens[1:]]
-        figures["likeliest"] = [{other.id: other.logprob for other in token.alternatives} for token in tokens]
     return figures
+
+
+def scored(bare: Bare, name: str) -> list[Token]:
+    if bare.card.is_encoder_decoder:
+        firsts = [
+            bare.generation(ids, max_new_tokens=1, logprobs=quality.TOP) for ids in quality.sources(name)
+        ]
+        return [job.output[0].tokens[0] for job in bare.run(firsts, 1)]
+    scoring = [
+        bare.generation(ids, max_new_tokens=0, prompt_logprobs=True, logprobs=quality.TOP)
+        for ids in quality.passages(name)
+    ]
+    return [token for job in bare.run(scoring, 1) for token in job.output[0].prompt_tokens[1:]]
 
 
 if __name__ == "__main__":

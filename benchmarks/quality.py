@@ -18,16 +18,25 @@ def passages(name: str) -> list[list[int]]:
     return [tokenizer.encode(" ".join(SENTENCES[first : first + 5])) for first in range(0, len(SENTENCES), 5)]
 
 
+def sources(name: str) -> list[list[int]]:
+    """For an encoder-decoder, of which a server reports only what it generates: the first token counts."""
+    return [[*ids[:end], ids[-1]] for ids in passages(name) for end in range(4, len(ids), 3)]
+
+
 @cache
 def _exact(name: str) -> Any:
     import torch
-    from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(CHECKPOINTS[name], dtype=torch.float32)
+    from benchmarks.baseline import load
+
+    model = load(CHECKPOINTS[name], "float32")
     with torch.inference_mode():
-        return torch.cat(
-            [model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1) for ids in passages(name)]
-        ).numpy()
+        if model.config.is_encoder_decoder:
+            start = torch.tensor([[model.config.decoder_start_token_id]])
+            rows = [model(torch.tensor([ids]), decoder_input_ids=start).logits[0] for ids in sources(name)]
+        else:
+            rows = [model(torch.tensor([ids])).logits[0, :-1] for ids in passages(name)]
+        return torch.cat(rows).log_softmax(-1).numpy()
 
 
 def compare(name: str, likeliest: Sequence[Mapping[Any, float]]) -> list[float]:

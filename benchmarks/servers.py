@@ -39,12 +39,16 @@ def peak_mib(process: psutil.Process) -> int:
 
 @contextmanager
 def headrace(
-    dtype: str, *names: str, kafka: dict[str, Any] | None = None, speculates: bool = False
+    dtype: str, *names: str, kafka: dict[str, Any] | None = None, twins: bool = False
 ) -> Iterator[tuple[Server, float]]:
-    """prod.yaml with these models, and the seconds that it took to be ready."""
+    """prod.yaml with these models, and the seconds that it took to be ready. A NAME-twin speculates."""
     # Small models repeat themselves, which flatters speculation: its gain is measured apart.
-    common = {"dtype": dtype, "cache_gib": CACHE_GIB} | ({} if speculates else {"speculative_tokens": 0})
-    models = [{"name": name, "model": CHECKPOINTS[name]} | common for name in names]
+    kinds: dict[str, dict[str, Any]] = {"": {"speculative_tokens": 0}} | ({"-twin": {}} if twins else {})
+    models = [
+        {"name": name + suffix, "model": CHECKPOINTS[name], "dtype": dtype, "cache_gib": CACHE_GIB} | own
+        for name in names
+        for suffix, own in kinds.items()
+    ]
     started = time.monotonic()
     with Server(load_config(models=models, kafka=kafka)) as server:
         server.wait_ready()
@@ -58,7 +62,7 @@ def broker() -> Iterator[str]:
         try:
             # MLServer does not make its topics.
             topics = [NewTopic(f"mlserver-{end}", 1) for end in ("input", "output")]
-            admin = AdminClient({"bootstrap.servers": running.address})
+            admin = AdminClient({"bootstrap.servers": running.address, "log_level": 0})
             for made in admin.create_topics(topics).values():
                 made.result()
             yield running.address

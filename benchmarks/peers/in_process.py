@@ -4,14 +4,14 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ctranslate2
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks import quality, workload
 from devtools.paths import CACHE
@@ -73,16 +73,27 @@ def with_ctranslate2(name: str, dtype: str, seed: int) -> dict[str, Any]:
             round(float(np.mean(sizes))) for sizes in zip(*((len(p), n) for p, n in tasks), strict=True)
         )
         figures["32 clients"] = timed([((prompt * length)[:length], count) for prompt, _ in tasks[:64]], 32)
-        rows = np.concatenate(
-            [
-                np.array(model.forward_batch([ids], return_log_probs=True))[0, :-1]
-                for ids in quality.passages(name)
-            ]
-        )
+    if dtype == "int8":
         figures["likeliest"] = [
-            {int(i): float(row[i]) for i in np.argsort(-row)[: quality.TOP]} for row in rows
+            {int(i): float(row[i]) for i in np.argsort(-row)[: quality.TOP]}
+            for row in log_probabilities(model, tokenizer, name)
         ]
     return figures
+
+
+def log_probabilities(model: Any, tokenizer: Any, name: str) -> Iterator[Any]:
+    if isinstance(model, ctranslate2.Generator):
+        for ids in quality.passages(name):
+            yield from np.array(model.forward_batch([ids], return_log_probs=True))[0, :-1]
+        return
+    # Its converter takes Flan-T5's head for a tied one, and scales the logits down.
+    unscale = AutoConfig.from_pretrained(workload.CHECKPOINTS[name]).d_model ** 0.5
+    for source in map(tokenizer.convert_ids_to_tokens, quality.sources(name)):
+        (result,) = model.translate_batch(
+            [source], beam_size=1, min_decoding_length=0, max_decoding_length=1, return_logits_vocab=True
+        )
+        logits = np.array(result.logits[0][0]).ravel() * unscale
+        yield logits - np.logaddexp.reduce(logits)
 
 
 def with_onnx_runtime(seed: int) -> dict[str, Any]:

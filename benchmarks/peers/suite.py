@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import httpx
@@ -136,16 +137,16 @@ def embeddings(report: Report, seed: int) -> None:
 
 
 def speculation(report: Report, seed: int) -> None:
-    for contender, speculates in (("off", False), ("on", True)):
-        with servers.headrace("float32", *GENERATORS, speculates=speculates) as (server, _):
-            for name in GENERATORS:
-                measure(senders.openai(server.url, name), workload.warm_up(seed), 32)
-                for work, tasks, clients in (
-                    ("32 clients", workload.generation(seed), 32),
-                    ("one client", workload.single(seed + 2), 1),
-                ):
-                    measured = measure(senders.openai(server.url, name), tasks, clients)
-                    report.rate(f"{name}, float32, {work}: speculation", contender, measured)
+    """Each work with and without it, one right after the other."""
+    works = ("32 clients", workload.generation(seed), 32), ("one client", workload.single(seed + 2), 1)
+    for name in GENERATORS:
+        with servers.headrace("float32", name, twins=True) as (server, _):
+            models = {"off": name, "on": f"{name}-twin"}
+            for model in models.values():
+                measure(senders.openai(server.url, model), workload.warm_up(seed), 32)
+            for (work, tasks, clients), (contender, model) in product(works, models.items()):
+                measured = measure(senders.openai(server.url, model), tasks, clients)
+                report.rate(f"{name}, float32, {work}: speculation", contender, measured)
 
 
 def libraries(report: Report, seed: int) -> None:
