@@ -74,7 +74,7 @@ def table(found: list[Row]) -> str:
 def draw(found: list[Row], path: Path) -> None:
     shown = [row for row in reversed(found) if row.peer != "MLServer"]
     figure = Figure((8, 5.5), layout="constrained")
-    axes = figure.add_subplot(xlabel="times the fastest peer, through the server")
+    axes = figure.add_subplot(xlabel="times the fastest peer, through the server", xmargin=0.1)
     axes.bar_label(
         axes.barh([f"{row.work} ({row.peer})" for row in shown], [row.ours / row.theirs for row in shown]),
         fmt="%.2f",
