@@ -8,6 +8,7 @@ from deployments.model.engine.kernels import is_native
 from deployments.model.engine.kernels.reference import Kernels
 from tests.checkpoints import GPT2, SMOLLM, T5, assert_same_tokens, reference, reference_model, tokenizer
 from tests.model.support import Driver, driver, tokens_of
+from tests.model.test_kernels import x86
 
 FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "bart", "marian", "t5", "mt5"]
 PROMPT = "The ferry left the harbour, and the ferry left the"
@@ -44,6 +45,15 @@ def test_greedy_on_each_family(tiny, family):
 def test_plain_kernels_with_chunks_and_a_cache_too_small_for_all(tiny, family):
     engine = Driver(tiny(family), Kernels(CPU, torch.float32), max_batch_tokens=24, cache_gib=2e-4)
     check_alone_and_mixed(engine, 12, alone=1)
+
+
+@x86
+@pytest.mark.parametrize("family", ["qwen3", "t5"])
+def test_the_kernels_of_a_processor_without_avx512(tiny, family, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
+    engine = Driver(tiny(family))
+    assert engine.engine.batcher._kernels._uses_onednn
+    check_alone_and_mixed(engine, 10, alone=1)
 
 
 @pytest.mark.parametrize("family", ["llama", "marian", "t5"])
