@@ -129,7 +129,7 @@ class Batcher:
                     if not sequence.take_likeliest(own):
                         by_logits[sequence] = indexes[0]
         if by_logits:
-            advance(list(by_logits), self._head.logits(hidden[list(by_logits.values())]), self._kernels)
+            advance(list(by_logits), self._head.logits(_rows(hidden, [by_logits.values()])), self._kernels)
         self.scheduler.commit([chunk for chunk in chunks if chunk.row.draft])
         if searches:
             logits = self._head.logits(_rows(hidden, searches.values()))
@@ -162,10 +162,8 @@ class Batcher:
         )
 
 
-def _rows(hidden: Tensor, ranges: Iterable[range]) -> Tensor:
-    return hidden.index_select(
-        0, to_device(np.fromiter(chain.from_iterable(ranges), np.int64), hidden.device)
-    )
+def _rows(hidden: Tensor, runs: Iterable[Iterable[int]]) -> Tensor:
+    return hidden.index_select(0, to_device(np.fromiter(chain.from_iterable(runs), np.int64), hidden.device))
 
 
 def _sequences(row: _Row) -> list[Sequence]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -48,6 +48,8 @@ class Layout:
     # BLOCK_SIZE entries on each side, and from there on.
     distance_bias: Tensor | None = None
     min_table_width: int = 0
+    # What a device's kernels have made of it, kept for the other layers.
+    described: dict[object, Any] = field(default_factory=dict)
     _tiles: dict[tuple[int, int], NDArray[np.int64]] = field(default_factory=dict)
     _copies: dict[int, Tensor] = field(default_factory=dict)
 

@@ -57,11 +57,10 @@ class Stream:
             team.run(team.as_table(calls), rows, self.num_threads)
 
     def address_of(self, describe: Callable[..., Description], layout: Layout, *more: int) -> int:
-        """Of `describe(layout, *more)`, for the next launch. A recording writes it anew for each step."""
-        self._described = (self._recording.described if self._recording else _Described)(
-            describe, layout, *more
-        )
-        return self._described.fields.ctypes.data
+        """Of `describe(layout, *more)`, while the layout lives. A recording writes it anew for each step."""
+        if (key := (describe, more)) not in layout.described:
+            layout.described[key] = _Described(describe, layout, *more)
+        return layout.described[key].fields.ctypes.data
 
     def recorded(self, body: Body) -> Body:
         recording: _Recording | None = None
@@ -87,23 +86,16 @@ class _Recording:
         self.capacity = max(1 << (len(x) - 1).bit_length(), _FEWEST_ROWS)
         self.calls: list[team.Call] = []
         self._arena, self._free = Arena(), defaultdict[tuple[int, int], list[Tensor]](list)
-        self._buffers: list[Tensor] = []
         self._inputs = [self.empty(self.capacity, given.shape[1]) for given in (x, *(step.rotation or ()))]
         self._step = step._replace(rotation=step.rotation and (self._inputs[1], self._inputs[2]))
-        self._layouts: dict[tuple[bool, object], _Described] = {}
 
     def empty(self, rows: int, width: int) -> Tensor:
         """A buffer is used again once Python has let go of it, so all layers share a few."""
         if not (free := self._free[rows, width]):
-            self._buffers.append(self._arena.empty((rows, width), torch.float32))
-            free.append(self._buffers[-1])
+            free.append(self._arena.empty((rows, width), torch.float32))
         lease = (buffer := free.pop()).numpy()
         weakref.finalize(lease, free.append, buffer)
         return torch.from_numpy(lease)
-
-    def described(self, describe: Callable[..., Description], layout: Layout, *more: int) -> _Described:
-        key = layout is self._step.cross_layout, (describe, more)
-        return self._layouts.setdefault(key, _Described(describe, layout, *more))
 
     def finish(self, body: Body) -> None:
         self._result = body(self._inputs[0], self._step)
@@ -113,7 +105,9 @@ class _Recording:
         rows = len(x)
         for buffer, given in zip(self._inputs, (x, *(step.rotation or ())), strict=True):
             buffer[:rows] = given
-        for (is_cross, _), described in self._layouts.items():
-            described.refill(step.cross_layout if is_cross and step.cross_layout else step.layout)
+        for recorded, new in (self._step.layout, step.layout), (self._step.cross_layout, step.cross_layout):
+            if recorded and new:
+                for described in recorded.described.values():
+                    described.refill(new)
         team.run(self._table, rows, num_threads)
         return self._result[:rows]
