@@ -7,7 +7,7 @@ from typing import Any
 from deployments.shared.cards import ModelCard
 from deployments.shared.errors import InvalidRequest
 from deployments.shared.grammar import check_schema
-from deployments.shared.messages import EncodedPrompt, Generation, GenerationRequest, Priority
+from deployments.shared.messages import EncodedPrompt, Generation, GenerationRequest, Priority, Request
 from deployments.shared.options import MAX_SEQUENCES, GenerationOptions, merge
 
 DEFAULT_MAX_NEW_TOKENS = 20  # as in transformers
@@ -32,6 +32,11 @@ def resolve_options(request: GenerationRequest) -> GenerationOptions:
         check_schema(options.json_schema)
     require_count(len(request.inputs) * options.num_return_sequences)
     return options
+
+
+def has_schema(request: Request) -> bool:
+    """Compiling one is the slow part of planning."""
+    return "json_schema" in request.options or "json_schema" in request.card.defaults
 
 
 def require_beams(num_beams: int, count: int) -> None:

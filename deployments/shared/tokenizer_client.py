@@ -10,10 +10,11 @@ from deployments.shared.coalescing import Coalescer
 from deployments.shared.errors import ReplicaDied, Unavailable
 from deployments.shared.links import MAX_DEATHS, Link
 from deployments.shared.messages import Chat, GenerationRequest, Priority, Request
+from deployments.shared.planning import has_schema
 from deployments.shared.preparing import Preparer
 
 _SHARED_BYTES = 2**15
-SHORT_BYTES = 2**11
+_SHORT_BYTES = 2**11
 # A larger one takes a front end too much memory, and comes with a model beside which a call is nothing.
 _SMALL_VOCABULARY = 2**16
 
@@ -27,7 +28,7 @@ class TokenizerClient:
 
     async def prepare(self, request: Request) -> Any:
         size = len(pickle.dumps((request.inputs, request.options)))
-        if size <= SHORT_BYTES and _is_light(request) and (preparer := self._own(request.card.name)):
+        if size <= _SHORT_BYTES and _is_light(request) and (preparer := self._own(request.card.name)):
             return preparer.prepare(request, self._priority)
         for _ in range(MAX_DEATHS - 1):
             with suppress(ReplicaDied):
@@ -51,6 +52,5 @@ def _is_light(request: Request) -> bool:
     if request.card.vocab_size > _SMALL_VOCABULARY:
         return False
     if isinstance(request, GenerationRequest):
-        has_schema = "json_schema" in request.options or "json_schema" in request.card.defaults
-        return not has_schema and not any(isinstance(prompt, Chat) for prompt in request.inputs)
+        return not has_schema(request) and not any(isinstance(prompt, Chat) for prompt in request.inputs)
     return request.task in ("embedding", "text-classification")

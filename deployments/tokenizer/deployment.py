@@ -8,6 +8,7 @@ from typing import Any
 from deployments.shared.catalog import Catalog
 from deployments.shared.errors import Unavailable, public
 from deployments.shared.messages import Priority, Request
+from deployments.shared.planning import has_schema
 from deployments.shared.preparing import Preparer
 
 logger = logging.getLogger("ray.serve")
@@ -33,8 +34,8 @@ class Tokenizer:
         def prepare_all() -> list[Any]:
             return [self._prepare(request, priority) for request, _ in requests]
 
-        has_schema = any("json_schema" in request.options for request, _ in requests)
-        is_slow = has_schema or sum(size for _, size in requests) > _INLINE_BYTES
+        is_large = sum(size for _, size in requests) > _INLINE_BYTES
+        is_slow = is_large or any(has_schema(request) for request, _ in requests)
         return await asyncio.to_thread(prepare_all) if is_slow else prepare_all()
 
     async def lend(self, model: str) -> Preparer | None:
